@@ -1,0 +1,67 @@
+// Hopper's asynchronous machinery, over CuTe's instruction wrappers: tensor maps, wgmma and pipeline barriers.
+// Every shared-memory operand is a stack of 128-byte rows with the 128-byte swizzle, aligned to 1024 bytes.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "cuda/common/launch.cuh"
+
+namespace fdops::cuda {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// Sizes and boxes count elements, innermost axis first. Strides count bytes, and leave the innermost axis out.
+template <int kRank>
+CUtensorMap tensor_map(CUtensorMapDataType type, const void* data, const cuuint64_t (&sizes)[kRank],
+                       const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
+                       CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
+  // Looked up at run time, since a build machine has no driver to link.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+          "looking up cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, type, kRank, const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) fail(FDOPS_FAILED, "cuTensorMapEncodeTiled failed with error ", result);
+  return map;
+}
+
+// Describes an operand to wgmma. Adding n to the result moves its start by 16 n bytes.
+// slab_bytes is the distance between 128-byte columns of a transposed operand.
+__device__ __forceinline__ uint64_t wgmma_descriptor(const void* shared, int slab_bytes = 16) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRows = uint64_t{1024 / 16} << 32;
+  return kSwizzle128 | kEightRows | uint32_t(slab_bytes / 16) << 16 |
+         (cute::cast_smem_ptr_to_uint(shared) & 0x3ffff) / 16;
+}
+
+template <typename Op, size_t... kIndex, typename... Operands>
+__device__ __forceinline__ void wgmma_spread(float* sum, bool accumulate, std::index_sequence<kIndex...>,
+                                             Operands... operands) {
+  Op::fma(operands..., sum[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
+}
+
+// sum = (accumulate ? sum : 0) + A * B, where Op is one of CuTe's wgmma instructions and the operands are its own.
+template <typename Op, int kCount, typename... Operands>
+__device__ __forceinline__ void wgmma(float (&sum)[kCount], bool accumulate, Operands... operands) {
+  wgmma_spread<Op>(sum, accumulate, std::make_index_sequence<kCount>{}, operands...);
+}
+
+// Keeps the compiler from moving uses of registers across the start or the end of an asynchronous wgmma.
+template <typename T, int kCount>
+__device__ __forceinline__ void pin_registers(T (&registers)[kCount]) {
+#pragma unroll
+  for (T& value : registers) cute::warpgroup_fence_operand(value);
+}
+
+}  // namespace fdops::cuda

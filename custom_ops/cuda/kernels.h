@@ -1,0 +1,30 @@
+// What the CUDA backend offers the C entry points. It needs no CUDA header. Failures throw fdops::Error.
+// Every function works on the current device, and none is called for an empty output.
+#pragma once
+
+#include "core/problems.h"
+
+namespace fdops::cuda {
+
+enum class Backend {
+  kSm80,  // the portable kernels alone
+  kSm90,  // the Hopper kernels, and the portable ones for the shapes that those do not take
+};
+
+// The best backend that this build has for the current device. Throws, saying how to rebuild, if it has none.
+Backend best_backend();
+int current_device();
+
+// Waits for the stream and copies to the host. Only FDOPS_CHECK uses it. Throws during graph capture.
+void download(void* to, const void* from, int64_t bytes, void* stream);
+
+int64_t attention_scratch_bytes(const AttentionProblem& problem, Backend backend);
+void attention(const AttentionProblem& problem, Backend backend, void* scratch, void* stream);
+
+int64_t gemm_scratch_bytes(const GemmProblem& problem, Backend backend);
+void gemm(const GemmProblem& problem, Backend backend, void* scratch, void* stream);
+
+void rope(const RopeProblem& problem, void* stream);
+void quantize(const QuantizeProblem& problem, void* stream);
+
+}  // namespace fdops::cuda
