@@ -9,7 +9,7 @@
 
 namespace fdops {
 
-struct Error : std::runtime_error {
+struct FDOPS_API Error : std::runtime_error {
   Error(fdops_code code, const std::string& message) : std::runtime_error(message), code(code) {}
   fdops_code code;
 };

@@ -160,6 +160,9 @@ FDOPS_API fdops_status fdops_fp8_gemm(const fdops_fp8_gemm_params* params, void*
 FDOPS_API fdops_status fdops_paged_attention_scratch(const fdops_paged_attention_params* params, int64_t* bytes);
 FDOPS_API fdops_status fdops_fp8_gemm_scratch(const fdops_fp8_gemm_params* params, int64_t* bytes);
 
+/* The kernels that a call on this device would use now: "scalar", "avx2", "avx512", "sm80" or "sm90". */
+FDOPS_API fdops_status fdops_backend(int32_t device, int32_t device_id, const char** name);
+
 #ifdef __cplusplus
 }
 #endif

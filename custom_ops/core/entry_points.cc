@@ -1,0 +1,169 @@
+// The C interface. Every op takes one path: read the struct, check it, pick a target, check the metadata, run.
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+
+#include "core/targets.h"
+
+namespace fdops {
+namespace {
+
+template <typename Action>
+fdops_status to_status(const char* op, Action action) noexcept {
+  thread_local std::string message;
+  try {
+    action();
+    return {FDOPS_OK, ""};
+  } catch (const std::exception& exception) {
+    const auto* error = dynamic_cast<const Error*>(&exception);
+    message = std::string(op) + ": " + exception.what();
+    return {error ? error->code : FDOPS_FAILED, message.c_str()};
+  }
+}
+
+// A shorter struct comes from an older header, and the fields that it lacks are zero. A longer one comes from a newer
+// header, and is fine as long as it uses none of the fields that this library lacks.
+template <typename Params>
+Params read_params(const Params* given) {
+  constexpr int64_t kKnown = sizeof(Params), kShortest = offsetof(Params, out) + sizeof(fdops_tensor),
+                    kLongest = 1 << 16;
+  if (!given) fail(FDOPS_BAD_VALUE, "params is required; got a null pointer");
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  int64_t size;
+  std::memcpy(&size, bytes, sizeof size);
+  if (size < kShortest || size > kLongest) {
+    fail(FDOPS_BAD_VALUE, "struct_size must be the struct's sizeof, ", kKnown, " in this release; got ", size);
+  }
+  if (size > kKnown && std::any_of(bytes + kKnown, bytes + size, [](char byte) { return byte != 0; })) {
+    fail(FDOPS_BAD_VALUE, "struct_size is ", size, ", and a field past the ", kKnown,
+         " bytes that this release knows is set; use the library that came with the header");
+  }
+  Params params{};
+  std::memcpy(&params, bytes, std::min(size, kKnown));
+  return params;
+}
+
+template <typename Params>
+constexpr bool kHasScratch =
+    std::is_same_v<Params, fdops_paged_attention_params> || std::is_same_v<Params, fdops_fp8_gemm_params>;
+
+void* require_scratch(const fdops_scratch& scratch, int64_t needed) {
+  if (needed == 0) return nullptr;
+  if (!scratch.data || scratch.bytes < needed) {
+    fail(FDOPS_BAD_VALUE, "scratch must have at least ", needed, " bytes; got ", scratch.data ? scratch.bytes : 0);
+  }
+  if (reinterpret_cast<uintptr_t>(scratch.data) % 16 != 0) {
+    fail(FDOPS_BAD_VALUE, "scratch must be aligned to 16 bytes; got address ", scratch.data);
+  }
+  return scratch.data;
+}
+
+template <typename Target>
+Positions on_host(Target& target, Positions positions, int64_t tokens) {
+  return {target.on_host(positions.data, tokens * (positions.is_int64 ? 8 : 4)), positions.is_int64};
+}
+
+template <typename Target>
+void check_metadata_on(Target& target, AttentionProblem p, const Settings& settings) {
+  const auto fetch = [&](const int32_t*& data, int64_t count) {
+    data = static_cast<const int32_t*>(target.on_host(data, count * 4));
+  };
+  fetch(p.block_tables, int64_t{p.table_rows} * p.max_blocks);
+  fetch(p.query_offsets, p.batch + 1);
+  fetch(p.kv_lens, p.batch);
+  fetch(p.slots, p.batch);
+  p.positions = on_host(target, p.positions, p.tokens);
+  check_metadata(p);
+  if (settings.check) check_writes_are_distinct(p);
+}
+
+template <typename Target>
+void check_metadata_on(Target& target, RopeProblem p, const Settings&) {
+  p.positions = on_host(target, p.positions, p.tokens);
+  check_metadata(p);
+}
+
+template <typename Target, typename ProblemWithoutMetadata>
+void check_metadata_on(Target&, const ProblemWithoutMetadata&, const Settings&) {}
+
+// NaN or Inf in any other output of an op shows in `out` too.
+template <typename Target>
+void check_result_on(Target& target, fdops_tensor out) {
+  const Extent bytes = extent(out);
+  const void* lowest = target.on_host(static_cast<char*>(out.data) + bytes.begin, bytes.end - bytes.begin);
+  out.data = const_cast<char*>(static_cast<const char*>(lowest)) - bytes.begin;
+  check_finite("out", out);
+}
+
+template <typename Params>
+fdops_status run(const char* op, const Params* given, void* stream) {
+  return to_status(op, [&] {
+    const Params params = read_params(given);
+    const Settings settings = read_settings();
+    const auto call = check(params);
+    with_target(call.device, settings, stream, [&](auto target) {
+      target.require_support(call.problem);
+      if (target.kAlwaysChecksMetadata || settings.check) check_metadata_on(target, call.problem, settings);
+      if (call.empty) return;
+      void* scratch = nullptr;
+      if constexpr (kHasScratch<Params>) scratch = require_scratch(params.scratch, target.scratch_bytes(call.problem));
+      target.run(call.problem, scratch);
+      if (settings.check) check_result_on(target, params.out);
+    });
+  });
+}
+
+template <typename Params>
+fdops_status measure_scratch(const char* op, const Params* given, int64_t* bytes) {
+  return to_status(op, [&] {
+    if (!bytes) fail(FDOPS_BAD_VALUE, "bytes is required; got a null pointer");
+    const auto call = check(read_params(given));
+    with_target(call.device, read_settings(), nullptr, [&](auto target) {
+      target.require_support(call.problem);
+      *bytes = call.empty ? 0 : target.scratch_bytes(call.problem);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace fdops
+
+fdops_status fdops_paged_attention(const fdops_paged_attention_params* params, void* stream) {
+  return fdops::run("paged_attention", params, stream);
+}
+
+fdops_status fdops_rope(const fdops_rope_params* params, void* stream) { return fdops::run("rope", params, stream); }
+
+fdops_status fdops_quantize_fp8(const fdops_quantize_fp8_params* params, void* stream) {
+  return fdops::run("quantize_fp8", params, stream);
+}
+
+fdops_status fdops_rms_norm_fp8(const fdops_rms_norm_fp8_params* params, void* stream) {
+  return fdops::run("rms_norm_fp8", params, stream);
+}
+
+fdops_status fdops_swiglu_fp8(const fdops_swiglu_fp8_params* params, void* stream) {
+  return fdops::run("swiglu_fp8", params, stream);
+}
+
+fdops_status fdops_fp8_gemm(const fdops_fp8_gemm_params* params, void* stream) {
+  return fdops::run("fp8_gemm", params, stream);
+}
+
+fdops_status fdops_paged_attention_scratch(const fdops_paged_attention_params* params, int64_t* bytes) {
+  return fdops::measure_scratch("paged_attention", params, bytes);
+}
+
+fdops_status fdops_fp8_gemm_scratch(const fdops_fp8_gemm_params* params, int64_t* bytes) {
+  return fdops::measure_scratch("fp8_gemm", params, bytes);
+}
+
+fdops_status fdops_backend(int32_t device, int32_t device_id, const char** name) {
+  using namespace fdops;
+  return to_status("backend", [&] {
+    if (!name) fail(FDOPS_BAD_VALUE, "name is required; got a null pointer");
+    const bool known = device >= 0 && device < FDOPS_OTHER_DEVICE;
+    with_target({known ? static_cast<fdops_device>(device) : FDOPS_OTHER_DEVICE, device_id}, read_settings(), nullptr,
+                [&](auto target) { *name = backend_name(target.backend()); });
+  });
+}
