@@ -1,0 +1,60 @@
+// What every supported card has: cp.async, ldmatrix, and the swizzle that keeps both free of bank conflicts.
+// Shared memory is addressed by its 32-bit offsets.
+#pragma once
+
+#include <cstdint>
+
+namespace fdops::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Where a row's 16-byte chunk lies in a tile. For 128-byte rows this is also TMA's and wgmma's swizzle.
+template <int kRowBytes>
+__device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
+  static_assert(kRowBytes == 64 || kRowBytes % 128 == 0);
+  return row * kRowBytes + (chunk ^ (kRowBytes == 64 ? row / 2 % 4 : row % 8)) * 16;
+}
+
+// From swizzled(row, 0 or 1), the chunk an even number further on. Cheap when that number is a constant.
+__device__ __forceinline__ uint32_t advance_chunks(uint32_t offset, uint32_t chunks) {
+  return (offset ^ chunks % 8 * 16) + chunks / 8 * 128;
+}
+
+// Copies kBytes to shared memory, or writes zeros there without reading.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool read = true) {
+  const int bytes = read ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillInFlight>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
+template <bool kTransposed = false>
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t from) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from));
+  }
+}
+
+}  // namespace fdops::cuda
