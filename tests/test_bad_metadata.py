@@ -1,0 +1,177 @@
+"""Lengths, block ids, offsets and positions that are wrong.
+
+The CPU and XPU raise before writing. A GPU makes the rows that depend on the bad entry NaN, and raises only under
+FDOPS_CHECK=1. The caches sit between guard blocks, which must never change.
+"""
+
+import unittest
+
+import numpy as np
+from support import BAD_METADATA_RAISES, each, settings
+from support.attention import INT32_MAX, Case, Step
+from support.attention_check import check
+from support.device import attention_arguments, attention_result, check_attention, download, ops, upload, view_of
+from support.numerics import about, assert_close, assert_rounded, assert_same_bits, make_rope_table, noise, rotate
+
+# Sequence 1 is the one that goes bad. It is the longest, and fills its row of the table.
+BAD = 1
+MATES = [(20, 60), (1, 90), (3, 3)]
+PATHS = {
+    "decode_only": Case([(1, 60), (1, 320), (1, 90)], max_query_len=1),
+    "few_rows": Case([MATES[0], (4, 320), *MATES[1:]], return_lse=True),
+    "prefill": Case([MATES[0], (150, 320), *MATES[1:]], return_lse=True),
+    "portable_int8": Case([MATES[0], (150, 320), *MATES[1:]], head_dim=72, block_size=5, cache_dtype="int8"),
+}
+
+
+class GuardedCall:
+    def __init__(self, step, **replacements):
+        """`replacements` are arrays, so that the step itself stays good and can judge the result."""
+        self.step = step
+        self.arguments = attention_arguments(step) | {name: upload(x) for name, x in replacements.items()}
+        self.guarded = {}
+        for name in ("key_cache", "value_cache"):
+            cache = getattr(step, name)
+            self.guarded[name] = upload(np.pad(cache, [(1, 1), (0, 0), (0, 0), (0, 0)], constant_values=7))
+            self.arguments[name] = view_of(self.guarded[name], cache.shape, offset=cache[0].size)
+
+    def run(self):
+        result = attention_result(self.arguments, ops.paged_attention(**self.arguments))
+        for name, guarded in self.guarded.items():
+            assert_close(download(guarded)[[0, -1]], 7, what=f"the blocks around {name}")
+        return result
+
+    def assert_refused(self, test, words):
+        with settings(FDOPS_CHECK="0" if BAD_METADATA_RAISES else "1"):
+            with test.assertRaisesRegex(ValueError, f"paged_attention: .*{words}"):
+                ops.paged_attention(**self.arguments)
+        for name, guarded in self.guarded.items():
+            assert_same_bits(download(guarded)[1:-1], getattr(self.step, name), f"{name} after a refusal")
+
+
+def changed(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+class AttentionMetadataTest(unittest.TestCase):
+    def assert_caught(self, step, words, nan_rows, fault, also_writes=None, **replacements):
+        with about(f"{fault}\n{step.case}"):
+            call = GuardedCall(step, **replacements)
+            call.assert_refused(self, words)
+            if BAD_METADATA_RAISES:
+                return
+            result = call.run()
+            assert_close(result.out[step.rows(BAD)][nan_rows], np.nan, 0, f"rows {nan_rows} must be NaN", "row column")
+            if also_writes is not None:
+                slots = step.slots(BAD, also_writes)
+                result.key_cache[slots], result.value_cache[slots] = step.key_cache[slots], step.value_cache[slots]
+        with about(fault):
+            check(step, result, ignore=[BAD])
+
+    @each(PATHS)
+    def test_block_id_out_of_range(self, case):
+        step = Step(case)
+        first = step.new_positions(BAD)[0]
+        last_column = step.block_tables.shape[1] - 1
+        for column, block in [(0, -1), (9, step.blocks), (last_column, step.blocks), (last_column, -1), (3, INT32_MAX)]:
+            nan_rows = slice(max(0, column * case.block_size - first), None)
+            tables = changed(step.block_tables, (BAD, column), block)
+            self.assert_caught(step, "block_tables", nan_rows, f"column {column} is {block}", block_tables=tables)
+
+    @each(PATHS)
+    def test_length_beyond_the_table(self, case):
+        step = Step(case.but(rotary_dim=0))
+        for length, nan_rows in [(321, slice(-1, None)), (5000, slice(None)), (INT32_MAX, slice(None))]:
+            lengths = changed(step.kv_lens, BAD, length)
+            self.assert_caught(step, "kv_lens", nan_rows, f"length {length}", kv_lens=lengths)
+
+    def test_appending_past_a_table_of_two_blocks(self):
+        step = Step(Case([(1, 5), (1, 32)], rotary_dim=0, max_query_len=1))
+        self.assert_caught(step, "kv_lens", slice(None), "length 33", kv_lens=np.int32([5, 33]))
+
+    @each(PATHS)
+    def test_fewer_keys_than_queries(self, case):
+        step = Step(case)
+        rows = case.sequences[BAD][0]
+        for length in (rows - 1, 0, -1, -INT32_MAX - 1):
+            lengths = changed(step.kv_lens, BAD, length)
+            self.assert_caught(step, "kv_lens", slice(None), f"length {length}", np.arange(rows), kv_lens=lengths)
+
+    @each(PATHS)
+    def test_length_beyond_the_rope_table(self, case):
+        step = Step(case)
+        table = step.optional["rope_table"][:, :319]
+        self.assert_caught(step, "rope_table", slice(-1, None), "a RoPE table of 319 positions", rope_table=table)
+
+    @each(PATHS)
+    def test_position_outside_the_rope_table(self, case):
+        step = Step(case.but(positions="int64"))
+        row = case.sequences[BAD][0] // 2
+        for position in (-1, step.optional["rope_table"].shape[1], 2**32 + 1):
+            positions = changed(step.optional["positions"], step.rows(BAD).start + row, position)
+            # The later rows attend to this row's key.
+            self.assert_caught(step, "positions", slice(row, None), f"row {row} is at {position}", positions=positions)
+
+    @each([(1, 2), (1, 40), (4, 5), (8, 9), (20, 21), (20, 300)])
+    def test_broken_max_query_len(self, choice):
+        promise, rows = choice
+        step = Step(Case([(1, 30), (rows, 320), (promise, 90)], max_query_len=promise))
+        self.assert_caught(step, "max_query_len", slice(None), "too many rows")
+
+    @each(PATHS)
+    def test_bad_offsets(self, case):
+        step = Step(case)
+        faults = [(0, 1), (0, -5), (1, step.tokens), (2, 0), (2, -INT32_MAX), (-1, step.tokens + 1), (-1, INT32_MAX)]
+        for index, offset in faults:
+            with about(f"query_offsets[{index}] is {offset}\n{case}"):
+                call = GuardedCall(step, query_offsets=changed(step.query_offsets, index, offset))
+                call.assert_refused(self, "query_offsets")
+                if not BAD_METADATA_RAISES:
+                    call.run()
+        check_attention(step)
+
+    def test_check_reports_two_writers_of_a_slot(self):
+        step = Step(Case([(1, 5), (2, 6)]))
+        step.block_tables[1] = step.block_tables[0]
+        with settings(FDOPS_CHECK="1"), self.assertRaisesRegex(ValueError, "paged_attention: .*slot"):
+            ops.paged_attention(**attention_arguments(step))
+
+    def test_check_reports_nan_in_the_result(self):
+        step = Step(Case([(1, 5), (12, 12)], padding=2, return_lse=True))
+        with settings(FDOPS_CHECK="1"):
+            check_attention(step)
+            step.q[3, 1, 0] = np.nan
+            with self.assertRaisesRegex(RuntimeError, "paged_attention: .*NaN"):
+                ops.paged_attention(**attention_arguments(step))
+
+    @each(PATHS)
+    def test_nan_in_one_sequence_stays_there(self, case):
+        step = Step(case)
+        for x in (step.q, step.k, step.v):
+            x[step.rows(BAD)] = np.nan
+        with settings(FDOPS_CHECK="0"):
+            result = GuardedCall(step).run()
+        assert_close(result.out[step.rows(BAD)], np.nan, what=f"{case}")
+        check(step, result, ignore=[BAD])
+
+
+class RopeMetadataTest(unittest.TestCase):
+    @each([(op, position) for op in ("rope", "rope_") for position in (-1, 10, 2**32 + 1)])
+    def test_position_outside_the_table(self, choice):
+        op, position = choice
+        x, table = noise(np.random.default_rng(0), (3, 4, 64), "float16"), make_rope_table(10, 64)
+        arguments = upload(x), upload(np.int64([9, position, 2])), upload(table)
+        with settings(FDOPS_CHECK="0" if BAD_METADATA_RAISES else "1"):
+            with self.assertRaisesRegex(ValueError, "rope_?: .*positions"):
+                getattr(ops, op)(*arguments)
+        assert_same_bits(download(arguments[0]), x, "x after a refusal")
+        if not BAD_METADATA_RAISES:
+            out = download(getattr(ops, op)(*arguments))
+            assert_close(out[1], np.nan)
+            assert_rounded(out[::2], rotate(x[::2], [9, 2], table, False), 0.5)
+
+
+if __name__ == "__main__":
+    unittest.main()
