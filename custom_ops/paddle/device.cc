@@ -1,0 +1,66 @@
+#include "paddle/device.h"
+
+#include <algorithm>
+
+namespace fdops::ops {
+
+#ifdef FDOPS_WITH_CUDA
+namespace {
+
+void check(cudaError_t error, const char* action) {
+  if (error != cudaSuccess) fail(FDOPS_FAILED, "CUDA failed while ", action, ": ", cudaGetErrorString(error));
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(const phi::Place& place) {
+  if (device_of(place) != FDOPS_CUDA) return;
+  int current;
+  check(cudaGetDevice(&current), "asking for the current device");
+  if (current != place.GetDeviceId()) {
+    check(cudaSetDevice(place.GetDeviceId()), "switching to the tensors' device");
+    previous_ = current;
+  }
+  // Tensor::stream is the one way to the current stream that every build of Paddle has.
+  const auto nothing = std::make_shared<phi::Allocation>(nullptr, 0, place);
+  stream_ = Tensor(std::make_shared<phi::DenseTensor>(nothing, phi::DenseTensorMeta())).stream();
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+void refuse_capture(const phi::Place& place) {
+  if (device_of(place) != FDOPS_CUDA) return;
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(DeviceScope(place).stream()), &status), "querying the stream");
+  if (status != cudaStreamCaptureStatusNone) {
+    fail(FDOPS_BAD_VALUE, "it reads lengths on the host, which a CUDA graph cannot capture; use paged_attention");
+  }
+}
+#else
+DeviceScope::DeviceScope(const phi::Place&) {}
+DeviceScope::~DeviceScope() {}
+void refuse_capture(const phi::Place&) {}
+#endif
+
+Tensor upload(const std::vector<int32_t>& values, const phi::Place& place) {
+  const Shape shape{static_cast<int64_t>(values.size())};
+  if (values.empty()) return allocate(shape, DataType::INT32, place);
+#ifdef FDOPS_WITH_CUDA
+  if (device_of(place) == FDOPS_CUDA) {
+    const DeviceScope device(place);
+    Tensor result = allocate(shape, DataType::INT32, place);
+    // CUDA has staged pageable memory by the time this returns, so `values` need not outlive the call.
+    check(cudaMemcpyAsync(result.data(), values.data(), values.size() * sizeof(int32_t), cudaMemcpyHostToDevice,
+                          static_cast<cudaStream_t>(device.stream())),
+          "uploading the lengths");
+    return result;
+  }
+#endif
+  Tensor host = allocate(shape, DataType::INT32, phi::CPUPlace());
+  std::copy(values.begin(), values.end(), host.data<int32_t>());
+  return device_of(place) == FDOPS_CPU ? host : host.copy_to(place, /*blocking=*/true);
+}
+
+}  // namespace fdops::ops

@@ -1,0 +1,29 @@
+// What the ops need from a device besides kernels. The same code serves paddlepaddle-gpu and the device plugin.
+#pragma once
+
+#include "paddle/tensors.h"
+
+namespace fdops::ops {
+
+// Makes a place's CUDA device current while it lives. It does nothing for other places.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const phi::Place& place);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+  void* stream() const { return stream_; }
+
+ private:
+  void* stream_ = nullptr;
+  int previous_ = -1;
+};
+
+// For ops that read lengths on the host, which a graph would replay with the values it saw at capture.
+void refuse_capture(const phi::Place& place);
+
+// An int32 tensor of the values. On CUDA the copy is queued on the current stream, and nothing waits for it.
+Tensor upload(const std::vector<int32_t>& values, const phi::Place& place);
+
+}  // namespace fdops::ops

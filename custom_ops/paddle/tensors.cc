@@ -1,0 +1,132 @@
+#include "paddle/tensors.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "core/problems.h"
+#include "paddle/phi/api/include/context_pool.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
+
+namespace fdops::ops {
+namespace {
+
+fdops_dtype dtype_of(DataType dtype) {
+  static constexpr std::pair<DataType, fdops_dtype> kKnown[] = {
+      {DataType::BFLOAT16, FDOPS_BFLOAT16},
+      {DataType::INT32, FDOPS_INT32},
+      {DataType::FLOAT32, FDOPS_FLOAT32},
+      {DataType::FLOAT16, FDOPS_FLOAT16},
+      {DataType::FLOAT8_E4M3FN, FDOPS_FLOAT8_E4M3},
+      {DataType::FLOAT8_E5M2, FDOPS_FLOAT8_E5M2},
+      {DataType::INT8, FDOPS_INT8},
+      {DataType::INT64, FDOPS_INT64},
+      {DataType::UINT8, FDOPS_UINT8},
+      {DataType::INT16, FDOPS_INT16},
+      {DataType::FLOAT64, FDOPS_FLOAT64},
+      {DataType::BOOL, FDOPS_BOOL},
+  };
+  for (const auto& [theirs, ours] : kKnown) {
+    if (theirs == dtype) return ours;
+  }
+  return FDOPS_OTHER_DTYPE;
+}
+
+std::string rename_words(const std::string& text, Renames renames) {
+  std::string result;
+  for (auto begin = text.begin(); begin != text.end();) {
+    const auto end = std::find_if(begin, text.end(), [](unsigned char c) { return !std::isalnum(c) && c != '_'; });
+    const std::string word(begin, end == begin ? end + 1 : end);
+    const auto found = std::find_if(renames.begin(), renames.end(), [&](auto& pair) { return word == pair.first; });
+    result += found == renames.end() ? word : found->second;
+    begin += word.size();
+  }
+  return result;
+}
+
+}  // namespace
+
+int64_t extent(const Shape& shape, int axis) {
+  const size_t index = axis < 0 ? shape.size() + axis : axis;
+  return index < shape.size() ? shape[index] : 0;
+}
+
+Shape without_last(Shape shape) {
+  if (!shape.empty()) shape.pop_back();
+  return shape;
+}
+
+std::string to_string(const Shape& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+fdops_device device_of(const phi::Place& place) {
+  switch (place.GetType()) {
+    case phi::AllocationType::CPU:
+      return FDOPS_CPU;
+    case phi::AllocationType::GPU:
+      return FDOPS_CUDA;
+    case phi::AllocationType::XPU:
+      return FDOPS_XPU;
+    case phi::AllocationType::CUSTOM:
+      return place.GetDeviceType() == "cuda_plugin" ? FDOPS_CUDA : FDOPS_OTHER_DEVICE;
+    default:
+      return FDOPS_OTHER_DEVICE;
+  }
+}
+
+fdops_tensor describe(const Tensor& tensor) {
+  fdops_tensor result{};
+  if (!tensor.defined()) return result;
+  if (!tensor.is_dense_tensor()) fail(FDOPS_BAD_TYPE, "every tensor must be dense; got a sparse or distributed one");
+  const auto& dense = static_cast<const phi::DenseTensor&>(*tensor.impl());
+  if (!dense.has_allocation()) fail(FDOPS_BAD_VALUE, "every tensor must hold data; got one that is not initialised");
+  result.data = dense.numel() == 0 ? nullptr : const_cast<void*>(dense.data());
+  result.dtype = dtype_of(dense.dtype());
+  result.device = device_of(dense.place());
+  result.device_id = result.device == FDOPS_CPU ? 0 : dense.place().GetDeviceId();
+  result.rank = dense.dims().size();
+  // Paddle hands custom ops contiguous tensors only.
+  int64_t stride = 1;
+  for (int axis = result.rank - 1; axis >= 0; --axis) {
+    result.shape[axis] = dense.dims()[axis];
+    result.strides[axis] = stride;
+    stride *= result.shape[axis];
+  }
+  return result;
+}
+
+fdops_tensor describe(const OptionalTensor& tensor) { return tensor ? describe(*tensor) : fdops_tensor{}; }
+
+fdops_tensor view(fdops_tensor tensor, const Shape& shape, const Shape& strides, int64_t start) {
+  tensor.data = static_cast<char*>(tensor.data) + start * element_bytes(static_cast<fdops_dtype>(tensor.dtype));
+  tensor.rank = static_cast<int32_t>(shape.size());
+  std::copy(shape.begin(), shape.end(), tensor.shape);
+  std::copy(strides.begin(), strides.end(), tensor.strides);
+  return tensor;
+}
+
+Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
+  auto dense = std::make_shared<phi::DenseTensor>();
+  dense->Resize(common::make_ddim(shape));
+  paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
+  return Tensor(std::move(dense));
+}
+
+void raise(const char* op, const Error& error, Renames renames) {
+  const std::string message = op + (": " + rename_words(error.what(), renames));
+  switch (error.code) {
+    case FDOPS_BAD_VALUE:
+      PADDLE_THROW(common::errors::InvalidArgument("%s", message));
+    case FDOPS_BAD_TYPE:
+      PADDLE_THROW(common::errors::InvalidType("%s", message));
+    case FDOPS_UNSUPPORTED:
+      PADDLE_THROW(common::errors::Unimplemented("%s", message));
+    default:
+      PADDLE_THROW(common::errors::PreconditionNotMet("%s", message));
+  }
+}
+
+}  // namespace fdops::ops

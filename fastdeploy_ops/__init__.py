@@ -1,0 +1,37 @@
+"""Paged attention and FP8 operators for LLM inference on PaddlePaddle."""
+
+import sys
+
+from ._library import register_ops
+
+__version__ = "0.1.0"
+__all__ = [
+    "FP8Linear",
+    "best_device",
+    "block_attn",
+    "fp8_gemm",
+    "get_infer_param",
+    "paged_attention",
+    "per_channel_fp8_fp8_half_gemm_fused",
+    "quantize_fp8",
+    "rms_norm_fp8",
+    "rope",
+    "rope_",
+    "rope_table",
+    "swiglu_fp8",
+]
+
+try:
+    register_ops()
+except ImportError:
+    # Python imports this file on its way to `python -m fastdeploy_ops`, which must run on a broken install too.
+    if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)].removeprefix("-m") != __name__:
+        raise
+else:
+    from ._attention import paged_attention
+    from ._devices import best_device
+    from ._fastdeploy import block_attn, get_infer_param, per_channel_fp8_fp8_half_gemm_fused
+    from ._fp8 import fp8_gemm, quantize_fp8, rms_norm_fp8, swiglu_fp8
+    from ._layers import FP8Linear
+    from ._rope import rope, rope_
+    from ._rope_table import rope_table

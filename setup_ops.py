@@ -1,0 +1,221 @@
+"""Builds fastdeploy_ops against the installed Paddle.
+
+    python setup_ops.py build_ext --inplace      to work in the checkout
+    pip install --no-build-isolation .           to install
+
+FDOPS_CUDA_ARCHS names the GPUs to compile for, such as "80;89;90a", or none if it is empty. CUDA_HOME, CXX, CXXFLAGS,
+LDFLAGS and MAX_JOBS mean what they usually do.
+
+Paddle's cpp_extension supplies the flags and ninja runs the compilers, because Paddle's own driver has no per-file
+flags, recompiles everything each time and carries on after a compile error.
+"""
+
+import importlib.util
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+
+import setuptools
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, SetupError
+
+SOURCES = Path("custom_ops")
+PACKAGE = Path("fastdeploy_ops")
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+ISA_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
+
+
+def import_paddle() -> ModuleType:
+    warnings.filterwarnings("ignore", "No ccache found")
+    try:
+        return runpy.run_path(str(PACKAGE / "_paddle.py"))["import_paddle"]()
+    except ImportError as error:
+        hint = "If it is installed, pass --no-build-isolation to pip, so that the build can see it."
+        raise SetupError(f"{error}\n{hint}") from None
+
+
+def local_archs() -> list[str]:
+    """The archs of this machine's GPUs, leaving out those too old for the kernels."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True).stdout
+    archs = [major + minor for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)]
+    return [arch for arch in archs if int(arch) >= 80]
+
+
+def cuda_archs(paddle: ModuleType) -> list[str]:
+    setting = os.environ.get("FDOPS_CUDA_ARCHS")
+    if setting is not None:
+        archs = re.findall(r"[^;,\s]+", setting)
+    else:
+        archs = local_archs() or (["80", "89", "90a"] if paddle.is_compiled_with_cuda() else [])
+    if not all(re.fullmatch(r"8\d|90a?|1\d\d", arch) for arch in archs):
+        raise SetupError(f'FDOPS_CUDA_ARCHS must list archs from 80 on, such as "80;89;90a"; got "{setting}"')
+    # Plain 90 would silently leave the Hopper kernels out.
+    return sorted({"90a" if arch == "90" else arch for arch in archs}, key=lambda arch: int(arch.rstrip("a")))
+
+
+class Cuda:
+    """Where the toolkit and CuTe are, and the flags that follow from the archs."""
+
+    def __init__(self, archs: Sequence[str]) -> None:
+        home = os.environ.get("CUDA_HOME")
+        nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else f"{os.environ['PATH']}:/usr/local/cuda/bin")
+        if not nvcc:
+            raise SetupError(
+                f"building for the GPU archs {';'.join(archs)} needs nvcc 12.6 or later: set CUDA_HOME to the CUDA "
+                'toolkit, or set FDOPS_CUDA_ARCHS="" to build for the CPU alone'
+            )
+        cutlass = importlib.util.find_spec("cutlass_library")
+        if not cutlass or not cutlass.origin:
+            raise SetupError("a CUDA build needs CuTe's headers: pip install -r requirements.txt")
+        root = Path(nvcc).resolve().parents[1]
+        root = next(root.glob("targets/*-linux"), root)
+        self.nvcc = nvcc
+        self.cute = Path(cutlass.origin).parent / "source/include"
+        self.include = ["-isystem", str(root / "include")]
+        self.link = [f"-L{root}/lib", f"-L{root}/lib64", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+        self.hopper = "90a" in archs
+        self.defines = ["-DFDOPS_WITH_CUDA", *(["-DFDOPS_WITH_SM90"] if self.hopper else [])]
+        self.gencode = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+        newest = archs[-1].rstrip("a")  # as PTX too, which the driver compiles for later cards
+        self.gencode.append(f"-gencode=arch=compute_{newest},code=compute_{newest}")
+
+    def command(self, source: Path, host_flags: Sequence[str]) -> list[str]:
+        gencode = ["-gencode=arch=compute_90a,code=sm_90a"] if source.stem.endswith("_sm90") else self.gencode
+        flags = ["--expt-relaxed-constexpr", "-Xfatbin=-compress-all", "-isystem", str(self.cute)]
+        return [self.nvcc, *flags, *gencode, *(f"-Xcompiler={flag}" for flag in host_flags)]
+
+
+class Build:
+    """One configuration's ninja file. Each set of archs has a folder of its own, so switching recompiles nothing."""
+
+    def __init__(self) -> None:
+        self.paddle = import_paddle()
+        self.archs = cuda_archs(self.paddle)
+        self.cuda = Cuda(self.archs) if self.archs else None
+        self.folder = Path("build") / ("sm_" + "_".join(self.archs) if self.archs else "cpu")
+        self.cxx = shlex.split(os.environ.get("CXX", "g++"))
+        self.steps: list[tuple[str, Path, Sequence[Path], Sequence[str]]] = []
+        self.libraries: list[str] = []
+
+        self.flags = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES}", *(self.cuda.defines if self.cuda else [])]
+        self.host_flags = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+        self.add_kernels()
+        self.add_paddle_libraries()
+
+    def compile(self, source: Path, command: Sequence[str]) -> Path:
+        output = self.folder / "objects" / f"{source.relative_to(SOURCES)}.o"
+        files = ["-MD", "-MF", f"{output}.d", "-c", str(source), "-o", str(output)]
+        self.steps.append(("compile", output, [source], [*command, *self.flags, *files]))
+        return output
+
+    def compile_cxx(self, folders: Iterable[str], flags: Sequence[str]) -> list[Path]:
+        def isa_flags(source: Path) -> list[str]:
+            return ISA_FLAGS.get(source.stem.rpartition("_")[2], [])
+
+        # The linker keeps the first copy of an inline function, so the files that run on any processor go first.
+        sources = [source for folder in folders for source in sorted((SOURCES / folder).rglob("*.cc"))]
+        sources.sort(key=lambda source: len(isa_flags(source)))
+        command = [*self.cxx, *self.host_flags, "-Wall", *flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        return [self.compile(source, [*command, *isa_flags(source)]) for source in sources]
+
+    def link(self, name: str, inputs: Sequence[Path], flags: Sequence[str]) -> Path:
+        output = self.folder / name
+        command = [*self.cxx, "-shared", *map(str, inputs), "-o", str(output), f"-Wl,-soname,{output.name}"]
+        # Each library keeps its static CUDA runtime to itself, whichever one Paddle has loaded.
+        command += ["-Wl,--exclude-libs,ALL", *flags, *(self.cuda.link if self.cuda else [])]
+        self.steps.append(("link", output, inputs, [*command, *shlex.split(os.environ.get("LDFLAGS", ""))]))
+        self.libraries.append(name)
+        return output
+
+    def add_kernels(self) -> None:
+        objects = self.compile_cxx(["core", "cpu"], ["-pthread"])
+        if self.cuda:
+            objects += self.compile_cxx(["cuda"], self.cuda.include)
+            for source in sorted((SOURCES / "cuda").rglob("*.cu")):
+                if self.cuda.hopper or not source.stem.endswith("_sm90"):
+                    objects.append(self.compile(source, self.cuda.command(source, self.host_flags)))
+        self.kernels = self.link("libfdops.so", objects, ["-pthread", "-Wl,--no-undefined"])
+
+    def add_paddle_libraries(self) -> None:
+        from paddle.utils.cpp_extension import CppExtension
+
+        extension = CppExtension(sources=[], name=PACKAGE.name)
+        include = self.paddle.sysconfig.get_include()
+        flags = [flag for path in extension.include_dirs if path.startswith(include) for flag in ("-isystem", path)]
+        flags += [flag for flag in extension.extra_compile_args if flag != "-w"]
+        # With no Python symbols and no paths of this machine, one wheel serves every Python and every folder.
+        flags += ["-DPADDLE_NO_PYTHON", f"-ffile-prefix-map={include}/="]
+        flags += [f'-DFDOPS_PADDLE_VERSION="{self.paddle.__version__}"']  # another Paddle recompiles these files
+        flags += ["-DPADDLE_WITH_CUDA", *self.cuda.include] if self.cuda else []
+        link = [*(f"-L{path}" for path in extension.library_dirs), *extension.extra_link_args]
+
+        objects = self.compile_cxx(["paddle", "xpu"], flags)
+        self.link("libfdops_paddle.so", [*objects, self.kernels], [*link, "-Wl,-rpath,$ORIGIN"])
+        has_gpu = self.paddle.is_compiled_with_cuda()
+        if self.cuda and not has_gpu and not self.paddle.__version__.startswith("3.2."):
+            self.link("plugin/libfdops_cuda_plugin.so", self.compile_cxx(["cuda_plugin"], flags), link)
+
+    def run(self) -> None:
+        import ninja
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "build.ninja", "w", encoding="utf-8") as file:
+            writer = ninja.Writer(file)
+            writer.variable("builddir", str(self.folder))
+            writer.rule("compile", "$line", description="compile $in", depfile="$out.d", deps="gcc")
+            writer.rule("link", "$line", description="link $out")
+            for rule, output, inputs, command in self.steps:
+                line = ninja.escape(shlex.join(command))
+                writer.build(str(output), rule, [str(path) for path in inputs], variables={"line": line})
+        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+        if subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", file.name, "-j", jobs]).returncode:
+            raise CompileError("the build failed; the compiler's messages are above")
+
+    def copy_to(self, folder: Path) -> None:
+        for name in self.libraries:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self.folder / name, folder / name)
+        shutil.copy(SOURCES / "include/fdops.h", folder)
+        record = {"paddle": self.paddle.__version__, "cuda_archs": self.archs}
+        (folder / "build.json").write_text(json.dumps(record), encoding="utf-8")
+
+
+class BuildLibraries(build_ext):
+    def run(self) -> None:
+        folder = (PACKAGE if self.inplace or self.editable_mode else Path(self.build_lib) / PACKAGE) / "lib"
+        build = Build()
+        shutil.rmtree(folder, ignore_errors=True)  # a failed build must leave no stale library to import
+        build.run()
+        build.copy_to(folder)
+
+
+class Wheel(bdist_wheel):
+    def run(self) -> None:
+        shutil.rmtree(self.get_finalized_command("build").build_lib, ignore_errors=True)  # modules since deleted
+        super().run()
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+class Distribution(setuptools.Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+if __name__ == "__main__":
+    os.chdir(Path(__file__).resolve().parent)
+    setuptools.setup(distclass=Distribution, cmdclass={"build_ext": BuildLibraries, "bdist_wheel": Wheel})
