@@ -6,8 +6,6 @@
 namespace fdops {
 namespace {
 
-constexpr int64_t kMaxHeadDim = 256;
-
 void require_at_most(const char* what, int64_t value, int64_t limit) {
   if (value > limit) fail(FDOPS_BAD_VALUE, what, " must be at most ", limit, "; got ", value);
 }

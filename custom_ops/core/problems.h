@@ -86,6 +86,8 @@ constexpr int64_t kMaxQueryRows = 1 << 30;    // tokens * heads
 constexpr int64_t kMaxCacheRows = INT32_MAX;  // blocks * kv_heads * block_size
 constexpr int64_t kMaxBatch = 1 << 20;
 
+constexpr int kMaxHeadDim = 256;
+
 struct AttentionProblem {
   fdops_dtype dtype;        // of q, k, v and out
   fdops_dtype cache_dtype;  // dtype, e4m3 or int8

@@ -3,11 +3,14 @@
 
 #include "core/problems.h"
 #include "core/settings.h"
+#include "cpu/primitives.h"
 
 namespace fdops::cpu {
 
 struct Context {
   Backend backend;
+  const Primitives& simd;
+  bool has_bf16;  // multiply_panel_bf16 may be used
   int threads;
 };
 
