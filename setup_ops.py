@@ -84,7 +84,7 @@ class Cuda:
         root = next(root.glob("targets/*-linux"), root)
         self.nvcc = nvcc
         self.cute = Path(cutlass.origin).parent / "source/include"
-        self.include = ["-isystem", str(root / "include")]
+        self.include = ["-isystem", f"{root}/include"]
         self.link = [f"-L{root}/lib", f"-L{root}/lib64", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
         self.hopper = "90a" in archs
         self.defines = ["-DFDOPS_WITH_CUDA", *(["-DFDOPS_WITH_SM90"] if self.hopper else [])]
@@ -131,6 +131,13 @@ class Build:
         command = [*self.cxx, *self.host_flags, "-Wall", *flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
         return [self.compile(source, [*command, *isa_flags(source)]) for source in sources]
 
+    def compile_cuda(self, folder: str) -> list[Path]:
+        if not self.cuda:
+            return []
+        sources = sorted((SOURCES / folder).rglob("*.cu"))
+        sources = [source for source in sources if self.cuda.hopper or not source.stem.endswith("_sm90")]
+        return [self.compile(source, self.cuda.command(source, self.host_flags)) for source in sources]
+
     def link(self, name: str, inputs: Sequence[Path], flags: Sequence[str]) -> Path:
         output = self.folder / name
         command = [*self.cxx, "-shared", *map(str, inputs), "-o", str(output), f"-Wl,-soname,{output.name}"]
@@ -141,12 +148,7 @@ class Build:
         return output
 
     def add_kernels(self) -> None:
-        objects = self.compile_cxx(["core", "cpu"], ["-pthread"])
-        if self.cuda:
-            objects += self.compile_cxx(["cuda"], self.cuda.include)
-            for source in sorted((SOURCES / "cuda").rglob("*.cu")):
-                if self.cuda.hopper or not source.stem.endswith("_sm90"):
-                    objects.append(self.compile(source, self.cuda.command(source, self.host_flags)))
+        objects = self.compile_cxx(["core", "cpu"], ["-pthread"]) + self.compile_cuda("cuda")
         self.kernels = self.link("libfdops.so", objects, ["-pthread", "-Wl,--no-undefined"])
 
     def add_paddle_libraries(self) -> None:
@@ -159,14 +161,17 @@ class Build:
         # With no Python symbols and no paths of this machine, one wheel serves every Python and every folder.
         flags += ["-DPADDLE_NO_PYTHON", f"-ffile-prefix-map={include}/="]
         flags += [f'-DFDOPS_PADDLE_VERSION="{self.paddle.__version__}"']  # another Paddle recompiles these files
-        flags += ["-DPADDLE_WITH_CUDA", *self.cuda.include] if self.cuda else []
+        if self.cuda:
+            # This declares Tensor::stream, under the same symbol as PADDLE_WITH_CUDA, which needs cuDNN's headers.
+            flags += ["-DPADDLE_WITH_CUSTOM_DEVICE", *self.cuda.include]
         link = [*(f"-L{path}" for path in extension.library_dirs), *extension.extra_link_args]
 
         objects = self.compile_cxx(["paddle", "xpu"], flags)
         self.link("libfdops_paddle.so", [*objects, self.kernels], [*link, "-Wl,-rpath,$ORIGIN"])
         has_gpu = self.paddle.is_compiled_with_cuda()
         if self.cuda and not has_gpu and not self.paddle.__version__.startswith("3.2."):
-            self.link("plugin/libfdops_cuda_plugin.so", self.compile_cxx(["cuda_plugin"], flags), link)
+            objects = self.compile_cxx(["cuda_plugin"], flags) + self.compile_cuda("cuda_plugin")
+            self.link("plugin/libfdops_cuda_plugin.so", objects, link)
 
     def run(self) -> None:
         import ninja

@@ -2,8 +2,13 @@
 
 import ctypes
 import functools
+import importlib.metadata
+import importlib.util
 import json
+import os
+import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ._paddle import import_paddle
@@ -28,9 +33,41 @@ def c_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(FOLDER / "libfdops.so"))
 
 
+def gpu_count() -> int:
+    """Asks the driver, since a Paddle built for the CPU sees none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def plugin_fits() -> bool:
+    """Whether there is a GPU that only the device plugin can reach, and the plugin suits the installed Paddle."""
+    if not PLUGIN.exists() or importlib.util.find_spec("paddle_custom_device"):
+        return False
+    names = ("paddlepaddle", "paddlepaddle-gpu", "paddlepaddle-xpu")
+    installed = {name: found.version for name in names for found in importlib.metadata.distributions(name=name)}
+    return installed == {"paddlepaddle": build_record()["paddle"]} and gpu_count() > 0
+
+
+def import_paddle_with_plugin() -> ModuleType:
+    """Paddle loads device plugins only while it is being imported, from the folder that CUSTOM_DEVICE_ROOT names."""
+    if "paddle" in sys.modules or "CUSTOM_DEVICE_ROOT" in os.environ or not plugin_fits():
+        return import_paddle()
+    os.environ["CUSTOM_DEVICE_ROOT"] = str(PLUGIN.parent)
+    try:
+        paddle = import_paddle()
+    finally:
+        del os.environ["CUSTOM_DEVICE_ROOT"]
+    paddle.set_device("cpu")  # the order of imports must not change the default device
+    return paddle
+
+
 @functools.cache
 def register_ops() -> None:
-    version, built_for = import_paddle().__version__, build_record()["paddle"]
+    version, built_for = import_paddle_with_plugin().__version__, build_record()["paddle"]
     # Loading it on another version can kill the process: Paddle's C++ interface is not stable.
     if version != built_for:
         raise ImportError(

@@ -2,6 +2,12 @@
 
 #include <algorithm>
 
+#include "paddle/phi/core/dense_tensor.h"
+
+#ifdef FDOPS_WITH_CUDA
+#include <cuda_runtime.h>
+#endif
+
 namespace fdops::ops {
 
 #ifdef FDOPS_WITH_CUDA
