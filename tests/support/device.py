@@ -2,10 +2,10 @@
 
 import contextlib
 
+import fastdeploy_ops as ops
+
 import numpy as np
 import paddle
-
-import fastdeploy_ops as ops
 
 from . import CHECKING, CUDA_KERNELS, DEVICE
 from .attention import Result, Step
