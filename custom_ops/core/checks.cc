@@ -200,6 +200,7 @@ Checked<QuantizeProblem> check_quantized(Arguments& call, QuantizeProblem p, con
                                          const fdops_tensor* out_scale) {
   p.dtype = x.dtype();
   p.rows = x.leading_shape().elements();
+  require_at_most("the number of rows of x", p.rows, kMaxRows);
   p.columns = x.size(-1) / (p.kind == QuantizeProblem::kSwiglu ? 2 : 1);
   p.x = x.data();
   const auto output = [&](const char* name, const fdops_tensor& tensor, fdops_dtype dtype, const Shape& shape) {
@@ -259,6 +260,7 @@ Checked<RopeProblem> check(const fdops_rope_params& params) {
   x.require_float().require_rank(3, 3, "[tokens, heads, head_dim]");
   p.dtype = x.dtype();
   p.tokens = x.size(0);
+  require_at_most("the number of tokens", p.tokens, kMaxRows);
   p.heads = x.size(1);
   p.head_dim = x.size(2);
   p.positions = call.input("positions", params.positions).as_positions(p.tokens);
@@ -323,6 +325,7 @@ Checked<GemmProblem> check(const fdops_fp8_gemm_params& params) {
   p.m = x.leading_shape().elements();
   p.n = weight.size(0);
   p.k = x.size(-1);
+  require_at_most("each of M, N and K", std::max({p.m, p.n, p.k}), kMaxRows);
   p.x = check_fp8_matrix(x);
   p.weight = check_fp8_matrix(weight);
   p.x_scale = call.input("x_scale", params.x_scale).as_scales(x.leading_shape(), "one per row of x");

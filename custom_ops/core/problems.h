@@ -3,6 +3,8 @@
 // A pointer is aligned to its element and no further, unless its field says so.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 
 #include "include/fdops.h"
@@ -85,6 +87,7 @@ constexpr int64_t kMaxContext = 1 << 30;      // max_blocks * block_size
 constexpr int64_t kMaxQueryRows = 1 << 30;    // tokens * heads
 constexpr int64_t kMaxCacheRows = INT32_MAX;  // blocks * kv_heads * block_size
 constexpr int64_t kMaxBatch = 1 << 20;
+constexpr int64_t kMaxRows = 1 << 30;  // of the row-wise ops, and each of a GEMM's M, N and K
 
 constexpr int kMaxHeadDim = 256;
 
@@ -141,6 +144,13 @@ struct QuantizeProblem {
   uint8_t* out;
   float* out_scale;
 };
+
+// The scale of a row whose largest magnitude is given. It is a normal number, or NaN for a row with NaN or Inf.
+FDOPS_HOST_DEVICE float fp8_row_scale(float largest) {
+  if (largest == 0) return 1;
+  if (!(largest <= FLT_MAX)) return NAN;
+  return largest / 448 < FLT_MIN ? FLT_MIN : largest / 448;
+}
 
 struct Fp8Matrix {
   const uint8_t* data;

@@ -18,6 +18,10 @@ inline void check(cudaError_t error, const char* doing) {
   fail(FDOPS_FAILED, "CUDA failed while ", doing, ": ", cudaGetErrorString(error));
 }
 
+FDOPS_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
 struct DeviceInfo {
   char name[256];
   int arch;  // 80, 89, 90, ...
@@ -34,7 +38,7 @@ void allow_shared_memory(const void* kernel, int bytes);
 
 struct LaunchShape {
   dim3 grid;
-  int threads;
+  dim3 threads;
   int shared_bytes = 0;
   dim3 cluster = {1, 1, 1};
 };
@@ -53,7 +57,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, void* stream, c
     attributes[count++].val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
   }
   const cudaLaunchConfig_t config{shape.grid,
-                                  dim3(shape.threads),
+                                  shape.threads,
                                   static_cast<size_t>(shape.shared_bytes),
                                   static_cast<cudaStream_t>(stream),
                                   attributes,

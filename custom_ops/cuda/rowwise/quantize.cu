@@ -1,0 +1,177 @@
+// quantize_fp8, rms_norm_fp8 and swiglu_fp8: y = f(row) in float32, scale = max|y| / 448, out = e4m3(y / scale).
+//
+// A CTA owns a row and keeps it in registers between finding the scale and using it, so memory is read once. A row that
+// is too long for that, or misaligned, is computed twice, a span at a time. RMSNorm needs no reduction of its own: y is
+// (x * weight) times one factor for the row, which can be applied to the maximum afterwards.
+#include <cuda_fp8.h>
+
+#include <algorithm>
+
+#include "cuda/common/ampere.cuh"
+#include "cuda/rowwise/vectors.cuh"
+
+namespace fdops::cuda {
+namespace {
+
+using Kind = QuantizeProblem::Kind;
+
+constexpr int kMaxThreads = 1024;
+
+struct Statistics {
+  uint32_t largest = 0;  // the bits of max|y|; as integers they order NaN above everything
+  float squares = 0;
+};
+
+// Every thread gets the totals, added in a fixed order.
+template <bool kSquares>
+__device__ __forceinline__ Statistics reduce_across_cta(Statistics mine) {
+  __shared__ Statistics of_warp[kMaxThreads / 32];
+  const auto reduce_across_warp = [](Statistics& s) {
+    s.largest = __reduce_max_sync(kAllLanes, s.largest);
+#pragma unroll
+    for (int lanes = 16; kSquares && lanes; lanes /= 2) s.squares += __shfl_xor_sync(kAllLanes, s.squares, lanes);
+  };
+  const int lane = threadIdx.x % 32;
+  reduce_across_warp(mine);
+  if (lane == 0) of_warp[threadIdx.x / 32] = mine;
+  __syncthreads();
+  Statistics all = lane < blockDim.x / 32 ? of_warp[lane] : Statistics{};
+  reduce_across_warp(all);
+  return all;
+}
+
+// Computes the span that starts at `first`, but for RMSNorm's factor. Runs past the end repeat the last one,
+// which leaves the maximum as it is.
+template <Kind kKind, typename T, int kRuns, int kWidth>
+__device__ __forceinline__ void compute_span(const QuantizeProblem& p, int64_t first, float (&y)[kRuns][kWidth],
+                                             Statistics& statistics) {
+  const int64_t start = blockIdx.x * p.columns + first;
+  const T* x = static_cast<const T*>(p.x) + start + (kKind == Kind::kSwiglu ? blockIdx.x * p.columns : 0);
+  const T* other = kKind == Kind::kSwiglu ? x + p.columns : static_cast<const T*>(p.residual) + start;
+  const int left = min(p.columns - first, int64_t{kMaxThreads * kRuns * kWidth});
+  Vector<T, kWidth> xs[kRuns], others[kRuns];
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const int column = min(int(run * blockDim.x + threadIdx.x) * kWidth, left - kWidth);
+    xs[run] = load_vector<kWidth>(x + column);
+    if (kKind == Kind::kSwiglu || (kKind == Kind::kRmsNorm && p.residual))
+      others[run] = load_vector<kWidth>(other + column);
+  }
+
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const int column = (run * blockDim.x + threadIdx.x) * kWidth;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) y[run][i] = xs[run][i];
+    if constexpr (kKind == Kind::kSwiglu) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) y[run][i] = __fdividef(y[run][i], 1 + __expf(-y[run][i])) * others[run][i];
+    } else if constexpr (kKind == Kind::kRmsNorm) {
+      if (column >= left) continue;
+      if (p.residual) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) y[run][i] += others[run][i];
+        xs[run] = round_vector<T>(y[run]);
+      }
+      if (p.out_sum) store_vector(static_cast<T*>(p.out_sum) + start + column, xs[run]);
+      const auto apply = [&](const auto* weight) {
+        const auto weights = load_vector<kWidth>(weight + first + column);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          statistics.squares += xs[run][i] * xs[run][i];
+          y[run][i] = xs[run][i] * weights[i];
+        }
+      };
+      p.weight.is_float32 ? apply(static_cast<const float*>(p.weight.data))
+                          : apply(static_cast<const T*>(p.weight.data));
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i)
+      statistics.largest = max(statistics.largest, __float_as_uint(y[run][i]) & INT32_MAX);
+  }
+}
+
+// Rounds to nearest even, saturates and keeps NaN.
+template <int kWidth>
+__device__ __forceinline__ void store_e4m3(uint8_t* to, const float (&values)[kWidth]) {
+  if constexpr (kWidth == 1) {
+    *to = __nv_fp8_e4m3(values[0]).__x;
+  } else {
+    *reinterpret_cast<uint2*>(to) = {__nv_fp8x4_e4m3(float4{values[0], values[1], values[2], values[3]}).__x,
+                                     __nv_fp8x4_e4m3(float4{values[4], values[5], values[6], values[7]}).__x};
+  }
+}
+
+// A thread holds kRuns runs of kWidth columns. With more than one run, the row must fit in one span.
+template <Kind kKind, typename T, int kRuns, int kWidth>
+__global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeProblem p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int span = blockDim.x * kRuns * kWidth;
+  const bool given = kKind == Kind::kPlain && p.given_scale.data;
+  float y[kRuns][kWidth];
+  Statistics statistics;
+  float factor = 1, scale;
+  if (kRuns > 1) compute_span<kKind, T>(p, 0, y, statistics);
+  if (given) {
+    scale = p.given_scale[blockIdx.x];
+  } else {
+    for (int64_t first = 0; kRuns == 1 && first < p.columns; first += span)
+      compute_span<kKind, T>(p, first, y, statistics);
+    statistics = reduce_across_cta<kKind == Kind::kRmsNorm>(statistics);
+    if (kKind == Kind::kRmsNorm && p.columns > 0) factor = rsqrtf(statistics.squares / p.columns + p.eps);
+    scale = fp8_row_scale(__uint_as_float(statistics.largest) * factor);
+    if (threadIdx.x == 0) p.out_scale[blockIdx.x] = scale;
+  }
+
+  const float reciprocal = 1 / scale;
+  for (int64_t first = 0; first < (kRuns == 1 ? p.columns : 1); first += span) {
+    if (kRuns == 1) compute_span<kKind, T>(p, first, y, statistics);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int column = (run * blockDim.x + threadIdx.x) * kWidth;
+      if (first + column >= p.columns) break;
+      if (given) {
+#pragma unroll
+        for (float& value : y[run]) value /= scale;
+      } else {
+        // One correction gives the rounded quotient, as our own scale is normal and the values are finite.
+#pragma unroll
+        for (float& value : y[run]) {
+          const float scaled = value * factor, quotient = scaled * reciprocal;
+          value = fmaf(-fmaf(quotient, scale, -scaled), reciprocal, quotient);
+        }
+      }
+      store_e4m3(p.out + blockIdx.x * p.columns + first + column, y[run]);
+    }
+  }
+}
+
+template <Kind kKind>
+void launch_kind(const QuantizeProblem& p, void* stream) {
+  const bool vectors = p.columns > 0 && p.columns % 8 == 0 && is_aligned(p.out, 8) && is_aligned(p.x, 16) &&
+                       is_aligned(p.residual, 16) && is_aligned(p.out_sum, 16) && is_aligned(p.weight.data, 16);
+  with_float_type(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    // The threads depend on the row's length alone, so a row's bits do not depend on its batch.
+    const auto run = [&](auto kernel, int columns_per_thread) {
+      const int64_t warps =
+          std::clamp<int64_t>(ceil_div<int64_t>(p.columns, 32 * columns_per_thread), 1, kMaxThreads / 32);
+      launch(kernel, {dim3(p.rows), dim3(32 * warps)}, stream, p);
+    };
+    constexpr int kRuns = kKind == Kind::kRmsNorm || sizeof(T) == 4 ? 2 : 4;  // what 64 registers hold
+    if (!vectors) return run(quantize_kernel<kKind, T, 1, 1>, 1);
+    if (p.columns > kMaxThreads * kRuns * 8) return run(quantize_kernel<kKind, T, 1, 8>, 8);
+    run(quantize_kernel<kKind, T, kRuns, 8>, kRuns * 8);
+  });
+}
+
+}  // namespace
+
+void quantize(const QuantizeProblem& p, void* stream) {
+  if (p.kind == Kind::kPlain) return launch_kind<Kind::kPlain>(p, stream);
+  if (p.kind == Kind::kRmsNorm) return launch_kind<Kind::kRmsNorm>(p, stream);
+  launch_kind<Kind::kSwiglu>(p, stream);
+}
+
+}  // namespace fdops::cuda

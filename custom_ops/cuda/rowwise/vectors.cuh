@@ -1,0 +1,63 @@
+// Runs of elements that move in 16-byte accesses, or single elements where memory is not aligned for that.
+#pragma once
+
+#include "cuda/common/launch.cuh"
+#include "cuda/common/pairs.cuh"
+
+namespace fdops::cuda {
+
+template <typename T, int kWidth>
+struct alignas(kWidth == 1 ? sizeof(T) : 16) Vector {
+  T elements[kWidth];
+  __device__ float operator[](int i) const { return static_cast<float>(elements[i]); }
+};
+
+template <int kWidth, typename T>
+__device__ __forceinline__ Vector<T, kWidth> load_vector(const T* from) {
+  Vector<T, kWidth> vector;
+  if constexpr (kWidth == 1) {
+    vector.elements[0] = *from;
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof vector / 16; ++i) {
+      reinterpret_cast<uint4*>(&vector)[i] = reinterpret_cast<const uint4*>(from)[i];
+    }
+  }
+  return vector;
+}
+
+template <typename T, int kWidth>
+__device__ __forceinline__ void store_vector(T* to, const Vector<T, kWidth>& vector) {
+  if constexpr (kWidth == 1) {
+    *to = vector.elements[0];
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof vector / 16; ++i) {
+      reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(&vector)[i];
+    }
+  }
+}
+
+template <typename T, int kWidth>
+__device__ __forceinline__ Vector<T, kWidth> round_vector(const float (&values)[kWidth]) {
+  Vector<T, kWidth> vector;
+  if constexpr (kWidth == 1 || sizeof(T) == 4) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) vector.elements[i] = T(values[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWidth; i += 2)
+      reinterpret_cast<uint32_t*>(&vector)[i / 2] = pack_pair<T>(values[i], values[i + 1]);
+  }
+  return vector;
+}
+
+// Calls visit with a value of the C++ type that a floating-point dtype stands for.
+template <typename Visit>
+void with_float_type(fdops_dtype dtype, Visit visit) {
+  if (dtype == FDOPS_FLOAT32) return visit(float{});
+  if (dtype == FDOPS_FLOAT16) return visit(half{});
+  visit(nv_bfloat16{});
+}
+
+}  // namespace fdops::cuda
