@@ -18,7 +18,6 @@ import runpy
 import shlex
 import shutil
 import subprocess
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -36,7 +35,6 @@ ISA_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf
 
 
 def import_paddle() -> ModuleType:
-    warnings.filterwarnings("ignore", "No ccache found")
     try:
         return runpy.run_path(str(PACKAGE / "_paddle.py"))["import_paddle"]()
     except ImportError as error:
@@ -118,7 +116,7 @@ class Build:
     def compile(self, source: Path, command: Sequence[str]) -> Path:
         output = self.folder / "objects" / f"{source.relative_to(SOURCES)}.o"
         files = ["-MD", "-MF", f"{output}.d", "-c", str(source), "-o", str(output)]
-        self.steps.append(("compile", output, [source], [*command, *self.flags, *files]))
+        self.steps.append(("compile", output, [source], [*command, *files]))
         return output
 
     def compile_cxx(self, folders: Iterable[str], flags: Sequence[str]) -> list[Path]:
@@ -128,7 +126,8 @@ class Build:
         # The linker keeps the first copy of an inline function, so the files that run on any processor go first.
         sources = [source for folder in folders for source in sorted((SOURCES / folder).rglob("*.cc"))]
         sources.sort(key=lambda source: len(isa_flags(source)))
-        command = [*self.cxx, *self.host_flags, "-Wall", *flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        command = [*self.cxx, *self.flags, *self.host_flags, "-Wall", *flags]
+        command += shlex.split(os.environ.get("CXXFLAGS", ""))
         return [self.compile(source, [*command, *isa_flags(source)]) for source in sources]
 
     def compile_cuda(self, folder: str) -> list[Path]:
@@ -136,7 +135,7 @@ class Build:
             return []
         sources = sorted((SOURCES / folder).rglob("*.cu"))
         sources = [source for source in sources if self.cuda.hopper or not source.stem.endswith("_sm90")]
-        return [self.compile(source, self.cuda.command(source, self.host_flags)) for source in sources]
+        return [self.compile(source, [*self.cuda.command(source, self.host_flags), *self.flags]) for source in sources]
 
     def link(self, name: str, inputs: Sequence[Path], flags: Sequence[str]) -> Path:
         output = self.folder / name

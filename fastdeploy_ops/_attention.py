@@ -11,8 +11,8 @@ from ._op import Op, flag, number, positive_integer, positive_number, refuse_str
 
 NAME = "paged_attention"
 REST = "key_cache value_cache block_tables query_offsets kv_lens rope_table? positions? sinks? q_norm? k_norm?"
-PACKED = Op(NAME, f"qkv k? v? {REST} k_scale? v_scale?", _sharding.refuse)
-SEPARATE = Op(NAME, f"q k v {REST} k_scale? v_scale?", _sharding.refuse)
+PACKED = Op(NAME, f"qkv k? v? {REST} k_scale? v_scale?", _sharding.paged_attention)
+SEPARATE = Op(NAME, f"q k v {REST} k_scale? v_scale?", _sharding.paged_attention)
 
 
 @unified

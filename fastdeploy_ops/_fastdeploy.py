@@ -12,10 +12,10 @@ BLOCK_ATTN = Op(
     """qkv key_cache value_cache rotary_embs block_tables p_kcache_perhead_scale? p_vcache_perhead_scale?
     enc_batch_tensor dec_batch_tensor total_enc_len_tensor encoder_seq_lod_cpu encoder_batch_map_cpu
     decoder_context_len_cpu decoder_batch_map_cpu""",
-    _sharding.refuse,
+    _sharding.block_attn,
 )
-INFER_PARAM = Op("get_infer_param", "seq_lens_encoder seq_lens_decoder", _sharding.refuse)
-GEMM = Op("per_channel_fp8_fp8_half_gemm_fused", "x y scalar_scale channel_scale bias?", _sharding.refuse)
+INFER_PARAM = Op("get_infer_param", "seq_lens_encoder seq_lens_decoder", _sharding.get_infer_param)
+GEMM = Op("per_channel_fp8_fp8_half_gemm_fused", "x y scalar_scale channel_scale bias?", _sharding.per_channel_gemm)
 
 
 @unified

@@ -7,10 +7,10 @@ from paddle.jit.marker import unified
 from . import _sharding
 from ._op import Op, dtype_name, flag, number
 
-QUANTIZE = Op("quantize_fp8", "x scale?", _sharding.refuse)
-RMS_NORM = Op("rms_norm_fp8", "x weight residual?", _sharding.refuse)
-SWIGLU = Op("swiglu_fp8", "x", _sharding.refuse)
-GEMM = Op("fp8_gemm", "x weight x_scale weight_scale bias?", _sharding.refuse)
+QUANTIZE = Op("quantize_fp8", "x scale?", _sharding.quantize_fp8)
+RMS_NORM = Op("rms_norm_fp8", "x weight residual?", _sharding.rowwise)
+SWIGLU = Op("swiglu_fp8", "x", _sharding.rowwise)
+GEMM = Op("fp8_gemm", "x weight x_scale weight_scale bias?", _sharding.fp8_gemm)
 
 
 @unified

@@ -1,5 +1,6 @@
 """Finds a Paddle that will do. setup_ops.py runs this file too, so it imports nothing from the package."""
 
+import warnings
 from types import ModuleType
 
 SUPPORTED = ("3.2.", "3.3.")
@@ -10,6 +11,7 @@ WHERE_TO_GET = (
 
 
 def import_paddle() -> ModuleType:
+    warnings.filterwarnings("ignore", "No ccache found")  # Paddle asks for it on every import; nothing here uses it
     try:
         import paddle
 

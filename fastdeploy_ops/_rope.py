@@ -7,8 +7,8 @@ from paddle.jit.marker import unified
 from . import _sharding
 from ._op import Op, flag
 
-ROPE = Op("rope", "x positions table", _sharding.refuse)
-IN_PLACE = Op("rope_", "x positions table", _sharding.refuse, registered_as="rope_in_place")
+ROPE = Op("rope", "x positions table", _sharding.rope)
+IN_PLACE = Op("rope_", "x positions table", _sharding.rope, registered_as="rope_in_place")
 
 
 @unified
@@ -31,6 +31,8 @@ def rope_(x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool = Fa
         raise ValueError("rope_: x must not need a gradient; use rope, or call this under paddle.no_grad()")
     if x.is_contiguous() or 0 in x.shape:
         IN_PLACE((x, positions, table), interleaved, [], [])
+    elif x.is_dist():
+        raise ValueError(f"rope_: x must be contiguous if it is a DistTensor; got strides {x.strides}")
     else:
         IN_PLACE((_span(x), positions, table), interleaved, list(x.shape), x.strides)
     return x

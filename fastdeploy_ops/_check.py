@@ -1,0 +1,103 @@
+"""python -m fastdeploy_ops check: a prefill, some decode steps and an FP8 linear layer, against plain Paddle.
+
+The references run in float32 on the CPU, where every build of Paddle has the ops that they need.
+"""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from . import FP8Linear, best_device, paged_attention, rope_table
+from ._info import backend
+
+HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, MAX_BLOCKS = 8, 2, 128, 16, 20
+PROMPTS, DECODE_STEPS = (300, 17, 128), 3
+# Relative L2 errors. bfloat16 keeps 8 bits of each value, and e4m3 keeps 4.
+ATTENTION_LIMIT, FP8_LIMIT = 0.01, 0.05
+
+Case = tuple[str, Callable[[], Tensor], Tensor, float]  # name, our call, the reference, the error allowed
+
+
+def plain_attention(qkv: Tensor, table: Tensor) -> Tensor:
+    """Causal attention with RoPE over one whole sequence."""
+    tokens = len(qkv)
+    q, k, v = qkv.reshape([tokens, -1, HEAD_DIM]).transpose([1, 0, 2]).split([HEADS, KV_HEADS, KV_HEADS])
+    cos, sin = table[:, :tokens]
+
+    def rotate(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, axis=-1)
+        return paddle.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+    k, v = (x.repeat_interleave(HEADS // KV_HEADS, axis=0) for x in (rotate(k), v))
+    scores = paddle.matmul(rotate(q), k, transpose_y=True) / HEAD_DIM**0.5
+    weights = paddle.nn.functional.softmax(scores + paddle.full([tokens, tokens], -np.inf).triu(1))
+    return paddle.matmul(weights, v).transpose([1, 0, 2]).reshape([tokens, -1])
+
+
+def random_bfloat16_values(*shape: int) -> Tensor:
+    return paddle.randn(shape).astype("bfloat16").astype("float32")
+
+
+def attention_cases(device: str) -> Iterator[Case]:
+    table = rope_table(MAX_BLOCKS * BLOCK_SIZE, HEAD_DIM)
+    inputs = [random_bfloat16_values(n + DECODE_STEPS, (HEADS + 2 * KV_HEADS) * HEAD_DIM) for n in PROMPTS]
+    expected = [plain_attention(qkv, table) for qkv in inputs]
+    blocks = len(PROMPTS) * MAX_BLOCKS
+    caches = [paddle.full([blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], np.nan, "bfloat16").to(device) for _ in "kv"]
+    block_tables = paddle.randperm(blocks, "int32").reshape([-1, MAX_BLOCKS]).to(device)
+
+    steps = {f"prefill of {sum(PROMPTS)} tokens": [slice(0, n) for n in PROMPTS]}
+    steps |= {f"decode step {i + 1}": [slice(n + i, n + i + 1) for n in PROMPTS] for i in range(DECODE_STEPS)}
+    for name, spans in steps.items():
+        qkv, reference = (paddle.concat([x[s] for x, s in zip(xs, spans, strict=True)]) for xs in (inputs, expected))
+        rows = [span.stop - span.start for span in spans]
+        call = functools.partial(
+            paged_attention,
+            qkv.astype("bfloat16").to(device),
+            *caches,
+            block_tables,
+            query_offsets=paddle.to_tensor(np.cumsum([0, *rows]), "int32", device),
+            kv_lens=paddle.to_tensor([span.stop for span in spans], "int32", device),
+            rope_table=table.to(device),
+            max_query_len=max(rows),
+        )
+        yield name, call, reference, ATTENTION_LIMIT
+
+
+def linear_case(device: str) -> Case:
+    linear = paddle.nn.Linear(1024, 2048, bias_attr=paddle.nn.initializer.Normal())
+    x = random_bfloat16_values(16, 1024)
+    layer = FP8Linear.from_linear(linear).to(device, "bfloat16")
+    return "FP8 linear layer", functools.partial(layer, x.astype("bfloat16").to(device)), linear(x), FP8_LIMIT
+
+
+def microseconds(call: Callable[[], Tensor], device: str) -> float:
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        call()
+        if device != "cpu":
+            paddle.device.synchronize(f"{device}:0")
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+def run() -> int:
+    device = best_device()
+    print(f"Checking on {device} with the {backend(device)} kernels, against plain Paddle in float32\n")
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    print(f"{'':<24}{'error':>8}{'limit':>8}{'time':>12}")
+    passed = True
+    for name, call, reference, limit in [*attention_cases(device), linear_case(device)]:
+        error = float(paddle.linalg.norm(call().cpu().astype("float32") - reference) / paddle.linalg.norm(reference))
+        verdict = "ok" if error <= limit else "FAILED"
+        print(f"{name:<24}{error:>8.4f}{limit:>8.2f}{microseconds(call, device):>9.0f} us  {verdict}")
+        passed &= error <= limit
+    print("\nAll checks passed." if passed else "\nA check FAILED. Report it with `python -m fastdeploy_ops info`.")
+    return 0 if passed else 1

@@ -1,0 +1,92 @@
+"""python -m fastdeploy_ops info. Each line is found on its own, so that one broken part hides no other."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+from . import __version__
+from ._library import FOLDER, build_record, c_library, gpu_count, register_ops
+from ._paddle import import_paddle
+
+CPU_FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16")
+C_DEVICES = {"cpu": 0, "gpu": 1, "cuda_plugin": 1}
+OPS = (
+    "paged_attention, block_attn",
+    "rope, rope_",
+    "quantize_fp8, rms_norm_fp8, swiglu_fp8",
+    "fp8_gemm, FP8Linear, per_channel_fp8_fp8_half_gemm_fused",
+)
+
+
+class Status(ctypes.Structure):
+    _fields_ = [("code", ctypes.c_int32), ("message", ctypes.c_char_p)]
+
+
+def backend(device: str) -> str:
+    """The kernels that the ops would use on the first device of a kind."""
+    if device not in C_DEVICES or os.environ.get("FDOPS_BACKEND") == "composed":
+        return "composed"
+    query, name = c_library().fdops_backend, ctypes.c_char_p()
+    query.restype = Status
+    status = query(C_DEVICES[device], 0, ctypes.byref(name))
+    if status.code:
+        raise RuntimeError(status.message.decode())
+    return (name.value or b"").decode()
+
+
+def _paddle() -> str:
+    paddle = import_paddle()
+    build = "CUDA" if paddle.is_compiled_with_cuda() else "XPU" if paddle.is_compiled_with_xpu() else "CPU"
+    return f"{paddle.__version__}, {build} build"
+
+
+def _library() -> str:
+    register_ops()
+    return "loaded"
+
+
+def _cpu_features() -> str:
+    words = set(Path("/proc/cpuinfo").read_text(encoding="utf-8").split())
+    return " ".join(feature for feature in CPU_FEATURES if feature in words) or "none that the kernels use"
+
+
+def _devices() -> dict[str, int]:
+    try:
+        import_paddle()
+    except ImportError:
+        return {"cpu": 1}
+    from ._devices import devices
+
+    return devices()
+
+
+def _show(label: str, find: Callable[..., object], *arguments: object) -> bool:
+    try:
+        text, found = str(find(*arguments)), True
+    except (ImportError, OSError, RuntimeError) as error:
+        text, found = f"PROBLEM: {error}", False
+    print(f"{label:<16}{text}")
+    return found
+
+
+def run() -> int:
+    devices = _devices()
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FDOPS_")]
+    found = [
+        _show("fastdeploy_ops", lambda: f"{__version__} in {FOLDER.parent}"),
+        _show("Python", lambda: f"{platform.python_version()} on {platform.platform()}"),
+        _show("Paddle", _paddle),
+        _show("built for", lambda: f"Paddle {build_record()['paddle']}"),
+        _show("CUDA archs", lambda: ";".join(build_record()["cuda_archs"]) or "none"),
+        _show("library", _library),
+        _show("CPU features", _cpu_features),
+        _show("NVIDIA GPUs", gpu_count),
+        _show("settings", lambda: " ".join(settings) or "none"),
+        _show("devices", lambda: ", ".join(f"{name} ({count})" for name, count in devices.items())),
+    ]
+    for device in devices:
+        print(f"\nBackends on {device}")
+        found += [_show(f"  {ops:<58}", backend, device) for ops in OPS]
+    return 0 if all(found) else 1
