@@ -9,6 +9,12 @@ if IN_WORKER:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
 
 
+def pytest_collect_file():
+    """The device plugin exists only if the package is imported before Paddle, whichever test file comes first."""
+    if DEVICE == "gpu":
+        import fastdeploy_ops  # noqa: F401
+
+
 def pytest_runtest_setup(item):
     """A kernel fault ruins its process's CUDA context. Have pytest-xdist replace that worker, or all else fails too."""
     if IN_WORKER and DEVICE == "gpu" and item.session.testsfailed:

@@ -87,7 +87,8 @@ class UnusedMemoryTest(unittest.TestCase):
                 assert_close(download(out)[-1], 2, 2.0**-7, "out")
                 for cache in (key_cache, value_cache):
                     for index, value in {0: 7, 1: 7, 32767: 1, 32768: 2, 32769: 3}.items():
-                        assert_close(download(block_of(cache, index)), value, 0, f"block {index}", "head slot dim")
+                        copy = block_of(cache, index).clone()  # numpy() of a view copies all that it is a view of
+                        assert_close(download(copy), value, 0, f"block {index}", "head slot dim")
 
 
 class ShapeTest(unittest.TestCase):

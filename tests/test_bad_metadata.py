@@ -24,6 +24,11 @@ PATHS = {
 }
 
 
+def raising():
+    """FDOPS_CHECK is on only where it is needed."""
+    return settings(FDOPS_CHECK="0" if BAD_METADATA_RAISES else "1")
+
+
 class GuardedCall:
     def __init__(self, step, **replacements):
         """`replacements` are arrays, so that the step itself stays good and can judge the result."""
@@ -42,9 +47,8 @@ class GuardedCall:
         return result
 
     def assert_refused(self, test, words):
-        with settings(FDOPS_CHECK="0" if BAD_METADATA_RAISES else "1"):
-            with test.assertRaisesRegex(ValueError, f"paged_attention: .*{words}"):
-                ops.paged_attention(**self.arguments)
+        with raising(), test.assertRaisesRegex(ValueError, f"paged_attention: .*{words}"):
+            ops.paged_attention(**self.arguments)
         for name, guarded in self.guarded.items():
             assert_same_bits(download(guarded)[1:-1], getattr(self.step, name), f"{name} after a refusal")
 
@@ -163,9 +167,8 @@ class RopeMetadataTest(unittest.TestCase):
         op, position = choice
         x, table = noise(np.random.default_rng(0), (3, 4, 64), "float16"), make_rope_table(10, 64)
         arguments = upload(x), upload(np.int64([9, position, 2])), upload(table)
-        with settings(FDOPS_CHECK="0" if BAD_METADATA_RAISES else "1"):
-            with self.assertRaisesRegex(ValueError, "rope_?: .*positions"):
-                getattr(ops, op)(*arguments)
+        with raising(), self.assertRaisesRegex(ValueError, "rope_?: .*positions"):
+            getattr(ops, op)(*arguments)
         assert_same_bits(download(arguments[0]), x, "x after a refusal")
         if not BAD_METADATA_RAISES:
             out = download(getattr(ops, op)(*arguments))

@@ -10,10 +10,15 @@ from support.device import CPU, GRAPHS, PLACE, attention_result, capturing, down
 from support.numerics import E4M3, about, assert_same_bits, make_rope_table
 
 EMBEDDINGS = ("NORMAL", "HALF_HEAD_DIM", "NEOX")
-METADATA = (
-    "enc_batch_tensor dec_batch_tensor total_enc_len_tensor "
-    "encoder_seq_lod_cpu encoder_batch_map_cpu decoder_context_len_cpu decoder_batch_map_cpu"
-).split()
+METADATA = [
+    "enc_batch_tensor",
+    "dec_batch_tensor",
+    "total_enc_len_tensor",
+    "encoder_seq_lod_cpu",
+    "encoder_batch_map_cpu",
+    "decoder_context_len_cpu",
+    "decoder_batch_map_cpu",
+]
 
 
 class Batch:
@@ -100,7 +105,7 @@ class BlockAttnTest(unittest.TestCase):
 
     def test_unused_arguments_may_be_anything(self):
         junk = upload(np.float32([np.nan] * 4))
-        names = "cum_offsets prefix_block_tables p_kcache_perhead_scale p_vcache_perhead_scale".split()
+        names = ["cum_offsets", "prefix_block_tables", "p_kcache_perhead_scale", "p_vcache_perhead_scale"]
         Batch(SLOTS).check(**dict.fromkeys(names, junk))
 
     def test_with_get_infer_param(self):

@@ -51,18 +51,19 @@ print("rotated")
             heads_first[name] = Buffer(x.transpose(1, 0, 2)).view(x.shape, (128, step.tokens * 128, 1))
         check(step, c_api.run_attention(step, **heads_first))
 
-    def test_attention_on_misaligned_caches(self):
-        for case in (MIXED, Case([(1, 70), (1, 1)], max_query_len=1)):
-            step, shape = Step(case), Step(case).key_cache.shape
-            caches = {
-                name: Buffer(np.pad(getattr(step, name).ravel(), (1, 0))).view(shape, offset=1)
-                for name in ("key_cache", "value_cache")
-            }
-            result = c_api.run_attention(step, **caches)
-            result.key_cache, result.value_cache = (
-                x[1:].reshape(shape) for x in (result.key_cache, result.value_cache)
-            )
-            check(step, result)
+    @each(["key_cache", "value_cache"])
+    def test_misaligned_cache_works_on_the_cpu_and_is_refused_on_a_gpu(self, name):
+        step = Step(MIXED)
+        cache, params = getattr(step, name), c_api.attention_params(step)
+        moved = Buffer(np.pad(cache.ravel(), (1, 0)))
+        setattr(params, name, moved.view(cache.shape, offset=1))
+        status = call("paged_attention", params)
+        if DEVICE == "gpu":
+            self.assert_refused(status, BAD_VALUE, f"{name} must be aligned")
+            return
+        result = c_api.attention_result(params)
+        setattr(result, name, moved.read()[1:].reshape(cache.shape))
+        check(step, result)
 
     @each([5, 200])
     def test_gemm_on_strided_matrices(self, m):

@@ -68,7 +68,17 @@ class Step:
     rows and the cache hold. With them Q is `query` everywhere, and an 8-bit cache has scale 1.
     """
 
-    OPTIONS = "interleaved scale causal window softcap norm_eps max_query_len batch_invariant return_lse".split()
+    OPTIONS = [
+        "interleaved",
+        "scale",
+        "causal",
+        "window",
+        "softcap",
+        "norm_eps",
+        "max_query_len",
+        "batch_invariant",
+        "return_lse",
+    ]
 
     def __init__(self, case, *, query=0.0, keys=None, values=None):
         self.case = case
@@ -103,7 +113,7 @@ class Step:
 
     def tensors(self):
         """Every tensor argument but qkv, by name."""
-        names = "key_cache value_cache block_tables query_offsets kv_lens".split()
+        names = ["key_cache", "value_cache", "block_tables", "query_offsets", "kv_lens"]
         return {name: getattr(self, name) for name in names} | self.optional
 
     def options(self):

@@ -37,11 +37,11 @@ def view_of(flat, shape, strides=None, offset=0):
     return paddle.as_strided(flat, list(shape), list(strides), offset * flat.element_size())
 
 
-def upload_misaligned(array):
+def upload_misaligned(array, place=PLACE):
     """A contiguous tensor whose address is a multiple of its element size and of nothing more."""
     if array.size == 0:
-        return upload(array)
-    return view_of(upload(np.concatenate([array.ravel()[:1], array.ravel()])), array.shape, offset=1)
+        return upload(array, place)
+    return view_of(upload(np.concatenate([array.ravel()[:1], array.ravel()]), place), array.shape, offset=1)
 
 
 def overwrite(tensor, array):
