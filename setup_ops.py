@@ -155,9 +155,9 @@ class Build:
 
         extension = CppExtension(sources=[], name=PACKAGE.name)
         include = self.paddle.sysconfig.get_include()
-        flags = [flag for path in extension.include_dirs if path.startswith(include) for flag in ("-isystem", path)]
+        flags = [flag for path in extension.include_dirs for flag in ("-isystem", path)]
         flags += [flag for flag in extension.extra_compile_args if flag != "-w"]
-        # With no Python symbols and no paths of this machine, one wheel serves every Python and every folder.
+        # With no pybind11 and no paths of this machine, one wheel serves every Python and every folder.
         flags += ["-DPADDLE_NO_PYTHON", f"-ffile-prefix-map={include}/="]
         flags += [f'-DFDOPS_PADDLE_VERSION="{self.paddle.__version__}"']  # another Paddle recompiles these files
         if self.cuda:
@@ -173,19 +173,20 @@ class Build:
             self.link("plugin/libfdops_cuda_plugin.so", objects, link)
 
     def run(self) -> None:
-        import ninja
+        from ninja import BIN_DIR
+        from ninja.ninja_syntax import Writer
 
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / "build.ninja", "w", encoding="utf-8") as file:
-            writer = ninja.Writer(file)
+            writer = Writer(file)
             writer.variable("builddir", str(self.folder))
             writer.rule("compile", "$line", description="compile $in", depfile="$out.d", deps="gcc")
             writer.rule("link", "$line", description="link $out")
             for rule, output, inputs, command in self.steps:
-                line = ninja.escape(shlex.join(command))
+                line = shlex.join(command).replace("$", "$$")
                 writer.build(str(output), rule, [str(path) for path in inputs], variables={"line": line})
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        if subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", file.name, "-j", jobs]).returncode:
+        if subprocess.run([Path(BIN_DIR, "ninja"), "-f", file.name, "-j", jobs]).returncode:
             raise CompileError("the build failed; the compiler's messages are above")
 
     def copy_to(self, folder: Path) -> None:

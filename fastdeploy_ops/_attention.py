@@ -7,10 +7,10 @@ from paddle import Tensor
 from paddle.jit.marker import unified
 
 from . import _sharding
-from ._op import Op, flag, number, positive_integer, positive_number, refuse_strided_cache
+from ._op import Op, flag, number, positive_integer, positive_number
 
 NAME = "paged_attention"
-REST = "key_cache value_cache block_tables query_offsets kv_lens rope_table? positions? sinks? q_norm? k_norm?"
+REST = "key_cache! value_cache! block_tables query_offsets kv_lens rope_table? positions? sinks? q_norm? k_norm?"
 PACKED = Op(NAME, f"qkv k? v? {REST} k_scale? v_scale?", _sharding.paged_attention)
 SEPARATE = Op(NAME, f"q k v {REST} k_scale? v_scale?", _sharding.paged_attention)
 
@@ -74,8 +74,6 @@ def paged_attention(
         if len(qkv) != 3:
             raise ValueError(f"{NAME}: qkv must be one tensor or the three (q, k, v); got {len(qkv)}")
         op, (qkv, k, v) = SEPARATE, qkv
-    refuse_strided_cache(NAME, "key_cache", key_cache)
-    refuse_strided_cache(NAME, "value_cache", value_cache)
     tensors = (qkv, k, v, key_cache, value_cache, block_tables, query_offsets, kv_lens)
     results = op(
         (*tensors, rope_table, positions, sinks, q_norm, k_norm, k_scale, v_scale),

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base.core import Place
 
 from . import FP8Linear, best_device, paged_attention, rope_table
 from ._info import backend
@@ -43,13 +44,13 @@ def random_bfloat16_values(*shape: int) -> Tensor:
     return paddle.randn(shape).astype("bfloat16").astype("float32")
 
 
-def attention_cases(device: str) -> Iterator[Case]:
+def attention_cases(place: Place) -> Iterator[Case]:
     table = rope_table(MAX_BLOCKS * BLOCK_SIZE, HEAD_DIM)
     inputs = [random_bfloat16_values(n + DECODE_STEPS, (HEADS + 2 * KV_HEADS) * HEAD_DIM) for n in PROMPTS]
     expected = [plain_attention(qkv, table) for qkv in inputs]
     blocks = len(PROMPTS) * MAX_BLOCKS
-    caches = [paddle.full([blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], np.nan, "bfloat16").to(device) for _ in "kv"]
-    block_tables = paddle.randperm(blocks, "int32").reshape([-1, MAX_BLOCKS]).to(device)
+    caches = [paddle.full([blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], np.nan, "bfloat16").to(place) for _ in "kv"]
+    block_tables = paddle.randperm(blocks, "int32").reshape([-1, MAX_BLOCKS]).to(place)
 
     steps = {f"prefill of {sum(PROMPTS)} tokens": [slice(0, n) for n in PROMPTS]}
     steps |= {f"decode step {i + 1}": [slice(n + i, n + i + 1) for n in PROMPTS] for i in range(DECODE_STEPS)}
@@ -58,31 +59,31 @@ def attention_cases(device: str) -> Iterator[Case]:
         rows = [span.stop - span.start for span in spans]
         call = functools.partial(
             paged_attention,
-            qkv.astype("bfloat16").to(device),
+            qkv.astype("bfloat16").to(place),
             *caches,
             block_tables,
-            query_offsets=paddle.to_tensor(np.cumsum([0, *rows]), "int32", device),
-            kv_lens=paddle.to_tensor([span.stop for span in spans], "int32", device),
-            rope_table=table.to(device),
+            query_offsets=paddle.to_tensor(np.cumsum([0, *rows]), "int32", place),
+            kv_lens=paddle.to_tensor([span.stop for span in spans], "int32", place),
+            rope_table=table.to(place),
             max_query_len=max(rows),
         )
         yield name, call, reference, ATTENTION_LIMIT
 
 
-def linear_case(device: str) -> Case:
+def linear_case(place: Place) -> Case:
     linear = paddle.nn.Linear(1024, 2048, bias_attr=paddle.nn.initializer.Normal())
     x = random_bfloat16_values(16, 1024)
-    layer = FP8Linear.from_linear(linear).to(device, "bfloat16")
-    return "FP8 linear layer", functools.partial(layer, x.astype("bfloat16").to(device)), linear(x), FP8_LIMIT
+    layer = FP8Linear.from_linear(linear).to(place, "bfloat16")
+    return "FP8 linear layer", functools.partial(layer, x.astype("bfloat16").to(place)), linear(x), FP8_LIMIT
 
 
-def microseconds(call: Callable[[], Tensor], device: str) -> float:
+def microseconds(call: Callable[[], Tensor], place: Place) -> float:
     times = []
     for _ in range(9):
         start = time.perf_counter()
         call()
-        if device != "cpu":
-            paddle.device.synchronize(f"{device}:0")
+        if not place.is_cpu_place():
+            paddle.device.synchronize(place)
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
 
@@ -90,14 +91,15 @@ def microseconds(call: Callable[[], Tensor], device: str) -> float:
 def run() -> int:
     device = best_device()
     print(f"Checking on {device} with the {backend(device)} kernels, against plain Paddle in float32\n")
+    place = paddle.set_device(device)
     paddle.set_device("cpu")
     paddle.seed(0)
     print(f"{'':<24}{'error':>8}{'limit':>8}{'time':>12}")
     passed = True
-    for name, call, reference, limit in [*attention_cases(device), linear_case(device)]:
+    for name, call, reference, limit in [*attention_cases(place), linear_case(place)]:
         error = float(paddle.linalg.norm(call().cpu().astype("float32") - reference) / paddle.linalg.norm(reference))
         verdict = "ok" if error <= limit else "FAILED"
-        print(f"{name:<24}{error:>8.4f}{limit:>8.2f}{microseconds(call, device):>9.0f} us  {verdict}")
+        print(f"{name:<24}{error:>8.4f}{limit:>8.2f}{microseconds(call, place):>9.0f} us  {verdict}")
         passed &= error <= limit
     print("\nAll checks passed." if passed else "\nA check FAILED. Report it with `python -m fastdeploy_ops info`.")
     return 0 if passed else 1

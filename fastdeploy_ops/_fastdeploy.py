@@ -5,11 +5,11 @@ from paddle import Tensor
 from paddle.jit.marker import unified
 
 from . import _sharding
-from ._op import Op, dtype_name, flag, refuse_strided_cache, wrong_type
+from ._op import Op, dtype_name, flag, wrong_type
 
 BLOCK_ATTN = Op(
     "block_attn",
-    """qkv key_cache value_cache rotary_embs block_tables p_kcache_perhead_scale? p_vcache_perhead_scale?
+    """qkv key_cache! value_cache! rotary_embs block_tables p_kcache_perhead_scale? p_vcache_perhead_scale?
     enc_batch_tensor dec_batch_tensor total_enc_len_tensor encoder_seq_lod_cpu encoder_batch_map_cpu
     decoder_context_len_cpu decoder_batch_map_cpu""",
     _sharding.block_attn,
@@ -46,8 +46,6 @@ def block_attn(
     """
     if not isinstance(pos_emb_type, str):
         raise wrong_type("block_attn", "pos_emb_type", "a string", pos_emb_type)
-    refuse_strided_cache("block_attn", "key_cache", key_cache)
-    refuse_strided_cache("block_attn", "value_cache", value_cache)
     tensors = (qkv, key_cache, value_cache, rotary_embs, block_tables, p_kcache_perhead_scale, p_vcache_perhead_scale)
     counts = (enc_batch_tensor, dec_batch_tensor, total_enc_len_tensor)
     lists = (encoder_seq_lod_cpu, encoder_batch_map_cpu, decoder_context_len_cpu, decoder_batch_map_cpu)

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from ._paddle import import_paddle
 
 FOLDER = Path(__file__).resolve().parent / "lib"
+OPS = str(FOLDER / "libfdops_paddle.so")
 PLUGIN = FOLDER / "plugin" / "libfdops_cuda_plugin.so"
 
 
@@ -76,9 +78,13 @@ def register_ops() -> None:
         )
     from paddle.base import core
 
-    library = str(FOLDER / "libfdops_paddle.so")
     try:
-        ctypes.CDLL(library)  # unlike Paddle's loader, this reports a missing symbol now instead of dying of it later
+        ctypes.CDLL(OPS)  # unlike Paddle's loader, this reports a missing symbol now instead of dying of it later
     except OSError as error:
         raise ImportError(f"fastdeploy_ops cannot load its library ({error}). Rebuild it on this system.") from error
-    core.load_op_meta_info_and_register_op(library)
+    core.load_op_meta_info_and_register_op(OPS)
+
+
+def direct_call() -> Callable[..., Any]:
+    """The short way to an op in eager mode, described in custom_ops/paddle/direct.cc."""
+    return ctypes.PYFUNCTYPE(ctypes.py_object)(("fdops_direct_call", ctypes.PyDLL(OPS)))()

@@ -56,7 +56,7 @@ class Split:
             placements[self.mesh_dims[summed]] = dist.Partial(dist.ReduceType.kRedSum)
         return placements
 
-    def local(self, index: int, axes: Axes, written: bool = False) -> Tensor | None:
+    def local(self, index: int, axes: Axes) -> Tensor | None:
         """This rank's part of input `index`. A plain tensor counts as replicated."""
         tensor, argument, wanted = self.tensors[index], self.op.inputs[index], self.placements(axes)
         if tensor is None:
@@ -69,7 +69,7 @@ class Split:
         given = tensor.placements if tensor.is_dist() else None
         if given == wanted:
             return _to_local(tensor)
-        if written:
+        if index in self.op.written:
             self.refuse(f"{argument} is written in place, so it must be a DistTensor placed {wanted}; got {given}")
         if given and not all(placement.is_replicated() for placement in given):
             return _to_local(self.reshard(argument, tensor, wanted))
@@ -91,10 +91,10 @@ class Split:
             )
         return dist.reshard(tensor, self.mesh, placements)
 
-    def run(self, axes: Sequence[Axes], attributes: Sequence[object], written: Sequence[int] = ()) -> list[Tensor]:
+    def run(self, axes: Sequence[Axes], attributes: Sequence[object]) -> list[Tensor]:
         """The op on this rank's parts. Inputs past the end of `axes` are replicated."""
         axes = [*axes, *[{}] * (len(self.tensors) - len(axes))]
-        return self.op([self.local(i, names, i in written) for i, names in enumerate(axes)], *attributes)
+        return self.op(tuple(self.local(index, names) for index, names in enumerate(axes)), *attributes)
 
     def join(self, part: Tensor, axes: Axes, summed: str = "") -> Tensor:
         """The DistTensor of which `part` is this rank's. If the axis `summed` was split, it is their sum."""

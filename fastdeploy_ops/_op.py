@@ -1,44 +1,55 @@
 """Calling a registered op. Python checks only what C++ cannot see: Python types, strides and placements."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from paddle import Tensor, in_dynamic_mode
 
-run_custom_op = paddle._C_ops._run_custom_op
+from ._library import direct_call
+
+call_directly = direct_call()
 TENSOR_TYPES = (Tensor, paddle.pir.Value)
 DTYPE_NAMES = {paddle.bfloat16: "bfloat16", paddle.float16: "float16", paddle.float32: "float32"}
 
 
 class Op:
-    """A registered op, with its inputs under the names that callers know them by. A final ? marks an optional one."""
+    """A registered op, with its inputs under the names that callers know them by.
+
+    In `inputs`, a final ? marks an optional one, and a final ! one that is written in place.
+    """
 
     def __init__(
         self, name: str, inputs: str, sharded: Callable[..., list[Tensor]], registered_as: str | None = None
     ) -> None:
+        words = inputs.split()
         self.name = name
         self.registered_as = f"fdops_{registered_as or name}"
-        self.inputs = [word.rstrip("?") for word in inputs.split()]
-        self.required = [not word.endswith("?") for word in inputs.split()]
+        self.inputs = [word.rstrip("?!") for word in words]
+        self.required = sum(1 << index for index, word in enumerate(words) if not word.endswith("?"))  # as bits
+        self.written = [index for index, word in enumerate(words) if word.endswith("!")]
         self.sharded = sharded
 
-    def __call__(self, tensors: Sequence[Tensor | None], *attributes: object) -> list[Tensor]:
-        if self.is_distributed(tensors):
-            return self.sharded(self, tensors, *attributes)
-        return run_custom_op(self.registered_as, *tensors, *attributes)
-
-    def is_distributed(self, tensors: Sequence[Tensor | None]) -> bool:
-        """Also refuses what is not a tensor, which Paddle may answer with a segmentation fault."""
-        distributed = False
+    def __call__(self, tensors: tuple[Tensor | None, ...], *attributes: object) -> list[Tensor]:
+        if in_dynamic_mode() and (results := call_directly(self.registered_as, self.required, tensors, attributes)):
+            return results
         for index, tensor in enumerate(tensors):
-            if tensor is not None and isinstance(tensor, TENSOR_TYPES):
-                distributed |= tensor.is_dist()
-            elif tensor is not None or self.required[index]:
-                raise wrong_type(self.name, self.inputs[index], "a paddle.Tensor", tensor)
-        return distributed
+            self.check(index, tensor)
+        if any(tensor is not None and tensor.is_dist() for tensor in tensors):
+            return self.sharded(self, tensors, *attributes)
+        return paddle._C_ops._run_custom_op(self.registered_as, *tensors, *attributes)
+
+    def check(self, index: int, tensor: Any) -> None:
+        """Refuses what Paddle would answer with a segmentation fault or a lost write."""
+        if not isinstance(tensor, TENSOR_TYPES) and (tensor is not None or self.required >> index & 1):
+            raise wrong_type(self.name, self.inputs[index], "a paddle.Tensor", tensor)
+        if index in self.written and isinstance(tensor, Tensor) and not tensor.is_contiguous():
+            raise ValueError(
+                f"{self.name}: {self.inputs[index]} must be contiguous, because Paddle would write to a copy of a "
+                f"strided view; got shape {list(tensor.shape)} with strides {tensor.strides}"
+            )
 
 
 def wrong_type(op: str, argument: str, expected: str, value: object) -> TypeError:
@@ -79,15 +90,8 @@ def positive_integer(op: str, argument: str, value: Any) -> int:
 
 
 def dtype_name(op: str, argument: str, value: object) -> str:
-    for dtype, name in DTYPE_NAMES.items():
-        if value == (name if isinstance(value, str) else dtype):
-            return name
+    if isinstance(value, str) and value in DTYPE_NAMES.values():
+        return value
+    if isinstance(value, paddle.dtype) and value in DTYPE_NAMES:
+        return DTYPE_NAMES[value]
     raise ValueError(f'{op}: {argument} must be "bfloat16", "float16" or "float32"; got {value!r}')
-
-
-def refuse_strided_cache(op: str, argument: str, cache: Tensor) -> None:
-    if isinstance(cache, Tensor) and not cache.is_contiguous():
-        raise ValueError(
-            f"{op}: {argument} must be contiguous, because Paddle would write to a copy of a strided view; "
-            f"got shape {list(cache.shape)} with strides {cache.strides}"
-        )

@@ -8,7 +8,7 @@ from . import _sharding
 from ._op import Op, flag
 
 ROPE = Op("rope", "x positions table", _sharding.rope)
-IN_PLACE = Op("rope_", "x positions table", _sharding.rope, registered_as="rope_in_place")
+IN_PLACE = Op("rope_", "x! positions table", _sharding.rope, registered_as="rope_in_place")
 
 
 @unified
@@ -29,10 +29,10 @@ def rope_(x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool = Fa
         return IN_PLACE((x, positions, table), interleaved, [], [])[0]
     if not x.stop_gradient and paddle.is_grad_enabled():
         raise ValueError("rope_: x must not need a gradient; use rope, or call this under paddle.no_grad()")
-    if x.is_contiguous() or 0 in x.shape:
+    if x.is_contiguous() or x.is_dist():
         IN_PLACE((x, positions, table), interleaved, [], [])
-    elif x.is_dist():
-        raise ValueError(f"rope_: x must be contiguous if it is a DistTensor; got strides {x.strides}")
+    elif 0 in x.shape:
+        IN_PLACE((x.contiguous(), positions, table), interleaved, [], [])
     else:
         IN_PLACE((_span(x), positions, table), interleaved, list(x.shape), x.strides)
     return x

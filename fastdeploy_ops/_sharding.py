@@ -41,14 +41,14 @@ def paged_attention(op: Op, tensors: Inputs, return_lse: bool, *options: object)
         split.mesh_dims.update(heads=mesh_dim, columns=mesh_dim)
     axes = [{1: "heads"}, *[{1: "kv_heads"}] * 4, {}, {}, {}, {}, {}, {0: "heads"}, {}, {}]
     axes += [_unless_single(scale, {0: "kv_heads"}) for scale in (k_scale, v_scale)]
-    out, lse, *_ = split.run(axes, (return_lse, *options), written=(3, 4))
+    out, lse, *_ = split.run(axes, (return_lse, *options))
     return [split.join(out, {1: "columns"}), split.join(lse, {1: "heads"}) if return_lse else lse]
 
 
 def block_attn(op: Op, tensors: Inputs, *options: object) -> list[Tensor]:
     """Replicated, because its qkv is packed."""
     split = Split(op, tensors)
-    return [split.join(split.run([], options, written=(1, 2))[0], {})]
+    return [split.join(split.run([], options)[0], {})]
 
 
 def get_infer_param(op: Op, tensors: Inputs) -> list[Tensor]:
@@ -58,10 +58,10 @@ def get_infer_param(op: Op, tensors: Inputs) -> list[Tensor]:
 
 def rope(op: Op, tensors: Inputs, *options: object) -> list[Tensor]:
     """By token and by head, as x is."""
-    split, axes, in_place = Split(op, tensors), {0: "tokens", 1: "heads"}, op.name == "rope_"
+    split, axes = Split(op, tensors), {0: "tokens", 1: "heads"}
     split.follow(0, axes)
-    (out,) = split.run([axes, {0: "tokens"}], options, written=(0,) if in_place else ())
-    return [tensors[0] if in_place else split.join(out, axes)]
+    (out,) = split.run([axes, {0: "tokens"}], options)
+    return [tensors[0] if op.written else split.join(out, axes)]
 
 
 def quantize_fp8(op: Op, tensors: Inputs) -> list[Tensor]:

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "paddle/device.h"
+#include "paddle/direct.h"
 #include "paddle/run.h"
 
 namespace fdops::ops {
@@ -30,7 +31,7 @@ Tensors paged_attention(const Tensor& qkv, const OptionalTensor& k, const Option
                         int64_t window, int64_t max_query_len) {
   return guarded("paged_attention", [&]() -> Tensors {
     fdops_paged_attention_params params{};
-    (k ? params.q : params.qkv) = describe(qkv);
+    (k.defined() ? params.q : params.qkv) = describe(qkv);
     params.k = describe(k);
     params.v = describe(v);
     params.key_cache = describe(key_cache);
@@ -55,7 +56,7 @@ Tensors paged_attention(const Tensor& qkv, const OptionalTensor& k, const Option
     params.non_causal = !causal;
     params.batch_invariant = batch_invariant;
 
-    const Shape cache = key_cache.shape(), shape = output_shape(qkv.shape(), cache, !k);
+    const Shape cache = key_cache.shape(), shape = output_shape(qkv.shape(), cache, !k.defined());
     Tensor out = allocate(shape, qkv.dtype(), qkv.place());
     Tensor lse = allocate(lse_shape(shape, cache, return_lse), DataType::FLOAT32, qkv.place());
     params.out = describe(out);
@@ -115,11 +116,11 @@ fdops_tensor rope_view(const Tensor& rotary_embs, const std::string& kind, bool 
 
 // The second half of a [2 * kv_heads] scale. Only 8-bit caches have one.
 fdops_tensor scale_view(const OptionalTensor& scale, const char* name, const Tensor& cache) {
-  if (!scale || phi::SizeOf(cache.dtype()) != 1) return {};
+  if (!scale.defined() || phi::SizeOf(cache.dtype()) != 1) return {};
   const int64_t kv_heads = extent(cache.shape(), 1);
-  if (scale->shape() != Shape{2 * kv_heads}) {
+  if (scale.shape() != Shape{2 * kv_heads}) {
     fail(FDOPS_BAD_VALUE, name, " must have shape [", 2 * kv_heads, "], two per KV head; got ",
-         to_string(scale->shape()));
+         to_string(scale.shape()));
   }
   return view(describe(scale), {kv_heads}, {1}, kv_heads);
 }
@@ -213,6 +214,7 @@ PD_BUILD_OP(fdops_paged_attention)
     .SetKernelFn(PD_KERNEL(fdops::ops::paged_attention))
     .SetInferShapeFn(fdops::ops::paged_attention_shapes)
     .SetInferDtypeFn(fdops::ops::paged_attention_dtypes);
+FDOPS_DIRECT_OP(fdops_paged_attention, fdops::ops::paged_attention);
 
 PD_BUILD_OP(fdops_block_attn)
     .Inputs({"qkv", "key_cache", "value_cache", "rotary_embs", "block_tables", Optional("k_scale"), Optional("v_scale"),
@@ -224,3 +226,4 @@ PD_BUILD_OP(fdops_block_attn)
     .SetKernelFn(PD_KERNEL(fdops::ops::block_attn))
     .SetInferShapeFn(fdops::ops::block_attn_shapes)
     .SetInferDtypeFn(fdops::ops::block_attn_dtypes);
+FDOPS_DIRECT_OP(fdops_block_attn, fdops::ops::block_attn);

@@ -1,6 +1,7 @@
 // fp8_gemm, and per_channel_fp8_fp8_half_gemm_fused, which is FastDeploy's signature for the same kernels.
 #include <algorithm>
 
+#include "paddle/direct.h"
 #include "paddle/run.h"
 
 namespace fdops::ops {
@@ -147,6 +148,7 @@ PD_BUILD_OP(fdops_fp8_gemm)
     .SetKernelFn(PD_KERNEL(fdops::ops::fp8_gemm))
     .SetInferShapeFn(fdops::ops::fp8_gemm_shapes)
     .SetInferDtypeFn(fdops::ops::gemm_dtypes);
+FDOPS_DIRECT_OP(fdops_fp8_gemm, fdops::ops::fp8_gemm);
 
 PD_BUILD_OP(fdops_per_channel_fp8_fp8_half_gemm_fused)
     .Inputs({"x", "y", "scalar_scale", "channel_scale", paddle::Optional("bias")})
@@ -155,3 +157,4 @@ PD_BUILD_OP(fdops_per_channel_fp8_fp8_half_gemm_fused)
     .SetKernelFn(PD_KERNEL(fdops::ops::per_channel_gemm))
     .SetInferShapeFn(fdops::ops::per_channel_shapes)
     .SetInferDtypeFn(fdops::ops::gemm_dtypes);
+FDOPS_DIRECT_OP(fdops_per_channel_fp8_fp8_half_gemm_fused, fdops::ops::per_channel_gemm);

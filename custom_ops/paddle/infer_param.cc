@@ -1,6 +1,7 @@
 // get_infer_param: block_attn's metadata from each slot's lengths. It all happens on the host.
 #include "core/problems.h"
 #include "paddle/device.h"
+#include "paddle/direct.h"
 
 namespace fdops::ops {
 namespace {
@@ -86,3 +87,4 @@ PD_BUILD_OP(fdops_get_infer_param)
     .SetKernelFn(PD_KERNEL(fdops::ops::get_infer_param))
     .SetInferShapeFn(fdops::ops::shapes)
     .SetInferDtypeFn(fdops::ops::dtypes);
+FDOPS_DIRECT_OP(fdops_get_infer_param, fdops::ops::get_infer_param);

@@ -1,5 +1,6 @@
 // The ops that end in quantisation to FP8: quantize_fp8, rms_norm_fp8 and swiglu_fp8.
 // A result that a call does not need is an empty tensor.
+#include "paddle/direct.h"
 #include "paddle/run.h"
 
 namespace fdops::ops {
@@ -18,9 +19,9 @@ Tensors quantize_fp8(const Tensor& x, const OptionalTensor& scale) {
     params.x = describe(x);
     params.scale = describe(scale);
     Tensor out = allocate(x.shape(), DataType::FLOAT8_E4M3FN, x.place());
-    Tensor out_scale = allocate(scale ? kUnused : without_last(x.shape()), DataType::FLOAT32, x.place());
+    Tensor out_scale = allocate(scale.defined() ? kUnused : without_last(x.shape()), DataType::FLOAT32, x.place());
     params.out = describe(out);
-    if (!scale) params.out_scale = describe(out_scale);
+    if (!scale.defined()) params.out_scale = describe(out_scale);
     run(params, x.place());
     return {out, out_scale};
   });
@@ -35,10 +36,10 @@ Tensors rms_norm_fp8(const Tensor& x, const Tensor& weight, const OptionalTensor
     params.eps = eps;
     Tensor out = allocate(x.shape(), DataType::FLOAT8_E4M3FN, x.place());
     Tensor out_scale = allocate(without_last(x.shape()), DataType::FLOAT32, x.place());
-    Tensor out_sum = allocate(residual ? x.shape() : kUnused, x.dtype(), x.place());
+    Tensor out_sum = allocate(residual.defined() ? x.shape() : kUnused, x.dtype(), x.place());
     params.out = describe(out);
     params.out_scale = describe(out_scale);
-    if (residual) params.out_sum = describe(out_sum);
+    if (residual.defined()) params.out_sum = describe(out_sum);
     run(params, x.place());
     return {out, out_scale, out_sum};
   });
@@ -86,6 +87,7 @@ PD_BUILD_OP(fdops_quantize_fp8)
     .SetKernelFn(PD_KERNEL(fdops::ops::quantize_fp8))
     .SetInferShapeFn(fdops::ops::quantize_shapes)
     .SetInferDtypeFn(fdops::ops::quantize_dtypes);
+FDOPS_DIRECT_OP(fdops_quantize_fp8, fdops::ops::quantize_fp8);
 
 PD_BUILD_OP(fdops_rms_norm_fp8)
     .Inputs({"x", "weight", paddle::Optional("residual")})
@@ -94,6 +96,7 @@ PD_BUILD_OP(fdops_rms_norm_fp8)
     .SetKernelFn(PD_KERNEL(fdops::ops::rms_norm_fp8))
     .SetInferShapeFn(fdops::ops::rms_norm_shapes)
     .SetInferDtypeFn(fdops::ops::rms_norm_dtypes);
+FDOPS_DIRECT_OP(fdops_rms_norm_fp8, fdops::ops::rms_norm_fp8);
 
 PD_BUILD_OP(fdops_swiglu_fp8)
     .Inputs({"x"})
@@ -101,3 +104,4 @@ PD_BUILD_OP(fdops_swiglu_fp8)
     .SetKernelFn(PD_KERNEL(fdops::ops::swiglu_fp8))
     .SetInferShapeFn(fdops::ops::swiglu_shapes)
     .SetInferDtypeFn(fdops::ops::quantize_dtypes);
+FDOPS_DIRECT_OP(fdops_swiglu_fp8, fdops::ops::swiglu_fp8);

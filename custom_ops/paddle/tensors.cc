@@ -98,8 +98,6 @@ fdops_tensor describe(const Tensor& tensor) {
   return result;
 }
 
-fdops_tensor describe(const OptionalTensor& tensor) { return tensor ? describe(*tensor) : fdops_tensor{}; }
-
 fdops_tensor view(fdops_tensor tensor, const Shape& shape, const Shape& strides, int64_t start) {
   tensor.data = static_cast<char*>(tensor.data) + start * element_bytes(static_cast<fdops_dtype>(tensor.dtype));
   tensor.rank = static_cast<int32_t>(shape.size());

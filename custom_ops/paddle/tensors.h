@@ -14,7 +14,8 @@ namespace fdops::ops {
 
 using paddle::DataType;
 using paddle::Tensor;
-using OptionalTensor = paddle::optional<Tensor>;
+// Undefined when absent. Not paddle::optional, which takes a tensor with no elements for an absent one.
+using OptionalTensor = Tensor;
 using Tensors = std::vector<Tensor>;
 using Shape = std::vector<int64_t>;
 
@@ -33,7 +34,6 @@ std::string to_string(const Shape& shape);
 
 fdops_device device_of(const phi::Place& place);
 fdops_tensor describe(const Tensor& tensor);
-fdops_tensor describe(const OptionalTensor& tensor);
 // Other axes over the memory of `tensor`, from `start` elements in.
 fdops_tensor view(fdops_tensor tensor, const Shape& shape, const Shape& strides, int64_t start = 0);
 

@@ -1,0 +1,95 @@
+// Only Python's stable ABI is used, so that one library serves every version from 3.10 on.
+#define Py_LIMITED_API 0x030A0000
+#include "paddle/direct.h"
+
+#include <Python.h>
+
+#include <map>
+
+#include "paddle/phi/core/dense_tensor.h"
+
+// What Paddle offers its C++ extensions. Its header for these needs pybind11, and with it one version of Python.
+namespace paddle::pybind {
+bool PyCheckTensor(PyObject* object);
+Tensor& CastPyArg2Tensor(PyObject* object, Py_ssize_t position);
+PyObject* ToPyObject(const std::vector<Tensor>& tensors, bool none_if_uninitialised);
+void EnableTensorOperantsToPhiMode();
+void ThrowExceptionToPython(std::exception_ptr exception);
+}  // namespace paddle::pybind
+
+namespace fdops::ops {
+namespace {
+
+auto& registry() {
+  static std::map<std::string, DirectOp, std::less<>> ops;
+  return ops;
+}
+
+bool read_tensor(PyObject* object, bool required, Tensor& tensor) {
+  if (object == Py_None) return !required;
+  if (!paddle::pybind::PyCheckTensor(object)) return false;
+  const Tensor& given = paddle::pybind::CastPyArg2Tensor(object, 0);
+  if (!given.is_dense_tensor()) return false;
+  tensor.set_impl(given.impl());
+  return static_cast<const phi::DenseTensor&>(*given.impl()).meta().is_contiguous();
+}
+
+bool read_attribute(PyObject* object, DirectArgument& argument) {
+  if (PyLong_Check(object)) {
+    argument.integer = PyLong_AsLongLong(object);
+  } else if (PyFloat_Check(object)) {
+    argument.real = static_cast<float>(PyFloat_AsDouble(object));
+  } else {
+    Py_ssize_t size;
+    if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) argument.text.assign(text, size);
+  }
+  return !PyErr_Occurred();
+}
+
+struct WithoutInterpreterLock {
+  PyThreadState* state = PyEval_SaveThread();
+  ~WithoutInterpreterLock() { PyEval_RestoreThread(state); }
+};
+
+// call(name, required, tensors, attributes), where bit i of `required` says that tensor i may not be None.
+// Returns the op's results, or None if this call has to go through the dispatcher.
+PyObject* call(PyObject*, PyObject* arguments) try {
+  const char* name;
+  unsigned long long required;
+  PyObject *tensors, *attributes;
+  if (!PyArg_ParseTuple(arguments, "sKO!O!", &name, &required, &PyTuple_Type, &tensors, &PyTuple_Type, &attributes)) {
+    return nullptr;
+  }
+  const auto op = registry().find(std::string_view(name));
+  const size_t inputs = PyTuple_Size(tensors), count = inputs + PyTuple_Size(attributes);
+  if (op == registry().end() || op->second.arguments != count) return Py_NewRef(Py_None);
+
+  std::vector<DirectArgument> values(count);
+  for (size_t i = 0; i < inputs; ++i) {
+    if (!read_tensor(PyTuple_GetItem(tensors, i), required >> i & 1, values[i].tensor)) return Py_NewRef(Py_None);
+  }
+  for (size_t i = inputs; i < count; ++i) {
+    if (!read_attribute(PyTuple_GetItem(attributes, i - inputs), values[i])) return nullptr;
+  }
+  paddle::pybind::EnableTensorOperantsToPhiMode();
+  Tensors results;
+  {
+    const WithoutInterpreterLock unlocked;
+    results = op->second.call(values.data());
+  }
+  return paddle::pybind::ToPyObject(results, false);
+} catch (...) {
+  paddle::pybind::ThrowExceptionToPython(std::current_exception());
+  return nullptr;
+}
+
+}  // namespace
+
+bool register_direct(const char* name, DirectOp op) { return registry().emplace(name, op).second; }
+
+}  // namespace fdops::ops
+
+extern "C" FDOPS_API PyObject* fdops_direct_call() {
+  static PyMethodDef method{"direct_call", fdops::ops::call, METH_VARARGS, nullptr};
+  return PyCFunction_NewEx(&method, nullptr, nullptr);
+}
