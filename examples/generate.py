@@ -2,7 +2,7 @@
 
     python examples/generate.py [--model NAME_OR_FOLDER] [--fp8] [PROMPT ...]
 
-With Paddle's CPU wheel on a GPU, Paddle's own ops still run on the host: use --fp8, whose layers need none of them.
+With Paddle's CPU wheel on a GPU, Paddle's own ops still run on the host. The layers of --fp8 need none of them.
 """
 
 import argparse
@@ -56,11 +56,14 @@ class Layer:
         self.gate_up = linear("mlp.gate_proj", "mlp.up_proj")
         self.down = linear("mlp.down_proj")
         names = ("input_layernorm", "post_attention_layernorm")
-        self.norms = [weights.pop(f"{prefix}.{name}.weight").astype(model.layer_dtype) for name in names]
+        self.norms = [model.for_layers(weights.pop(f"{prefix}.{name}.weight")) for name in names]
         self.caches = [paddle.empty(model.cache_shape, model.ops_dtype) for _ in "kv"]
 
     def make_linear(self, weight: Tensor, bias: Tensor | None) -> Any:
-        weight, bias = (None if x is None else x.astype(self.model.layer_dtype) for x in (weight.T.contiguous(), bias))
+        weight, bias = (
+            self.model.for_paddle(weight).T.contiguous(),
+            None if bias is None else self.model.for_paddle(bias),
+        )
         return lambda x: F.linear(x, weight, bias)
 
     def attend(self, qkv: Tensor, batch: dict[str, Any]) -> Tensor:
@@ -70,7 +73,7 @@ class Layer:
     def __call__(self, x: Tensor, residual: Tensor | None, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         residual = x if residual is None else x + residual
         qkv = self.qkv(rms_norm(residual, self.norms[0], self.model.eps))
-        residual = residual + self.o(self.attend(qkv.astype(self.model.ops_dtype), batch).astype(x.dtype))
+        residual = residual + self.o(self.model.for_paddle(self.attend(self.model.for_ops(qkv), batch)))
         gate, up = self.gate_up(rms_norm(residual, self.norms[1], self.model.eps)).chunk(2, axis=-1)
         return self.down(F.silu(gate) * up), residual
 
@@ -80,10 +83,10 @@ class FP8Layer(Layer):
 
     def make_linear(self, weight: Tensor, bias: Tensor | None) -> Any:
         linear = ops.FP8Linear(weight.shape[1], weight.shape[0], bias=bias is not None)
-        linear.to(dtype=self.model.layer_dtype)
-        weight8, scale = ops.quantize_fp8(weight)
+        linear.to(dtype=self.model.ops_dtype)
+        weight8, scale = ops.quantize_fp8(self.model.for_ops(weight))
         state = {"weight": weight8.view("uint8"), "weight_scale": scale}
-        linear.set_state_dict(state if bias is None else state | {"bias": bias.astype(self.model.layer_dtype)})
+        linear.set_state_dict(state if bias is None else state | {"bias": self.model.for_ops(bias)})
         return linear
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -103,13 +106,13 @@ class Llama:
         weights = {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
         if not weights:
             raise ValueError(f"{folder} has no .safetensors file")
-        weights = {name: x.to(paddle.get_device()) for name, x in weights.items()}
 
-        device = paddle.get_device().split(":")[0]
-        self.ops_dtype = "float32" if device == "cpu" else "bfloat16"
-        self.dtype = "bfloat16" if device in ("gpu", "xpu") else "float32"  # Paddle's CPU ops lack 16-bit arithmetic
-        self.layer_dtype = self.ops_dtype if fp8 else self.dtype
-        self.use_graph = fp8 and device in ("gpu", "cuda_plugin")
+        # Where our ops run, and where Paddle's do. On the CPU those have no 16-bit arithmetic.
+        self.ops_device = paddle.get_device()
+        self.device = "cpu" if self.ops_device.startswith("cuda_plugin") else self.ops_device
+        self.ops_dtype, self.dtype = ("float32" if d == "cpu" else "bfloat16" for d in (self.ops_device, self.device))
+        self.for_layers = self.for_ops if fp8 else self.for_paddle
+        self.use_graph = fp8 and self.ops_device.startswith(("gpu", "cuda_plugin"))
         self.graph: Any = None
 
         heads = config["num_attention_heads"]
@@ -121,11 +124,17 @@ class Llama:
         self.max_blocks = -(-max_length // BLOCK_SIZE)
         self.cache_shape = [sequences * self.max_blocks, config.get("num_key_value_heads", heads), BLOCK_SIZE, head_dim]
 
-        self.embeddings = weights["model.embed_tokens.weight"].astype(self.dtype)
-        self.head = weights.get("lm_head.weight", self.embeddings).astype(self.dtype)
-        self.norm = weights["model.norm.weight"].astype(self.dtype)
+        self.embeddings = self.for_paddle(weights["model.embed_tokens.weight"])
+        self.head = self.for_paddle(weights.get("lm_head.weight", self.embeddings))
+        self.norm = self.for_paddle(weights["model.norm.weight"])
         kind = FP8Layer if fp8 else Layer
         self.layers = [kind(weights, f"model.layers.{i}", self) for i in range(config["num_hidden_layers"])]
+
+    def for_ops(self, x: Tensor) -> Tensor:
+        return x.astype(self.ops_dtype).to(self.ops_device)
+
+    def for_paddle(self, x: Tensor) -> Tensor:
+        return x.to(self.device).astype(self.dtype)
 
     def logits(self, tokens: list[int], rows: Any, max_query_len: int, **metadata: Any) -> Tensor:
         """Runs one step, and returns the logits of the given rows."""
@@ -133,9 +142,11 @@ class Llama:
         if replay:  # a graph's shapes are fixed, and rows past the last offset are padding
             tokens = tokens + [0] * (len(metadata["kv_lens"]) - len(tokens))
         inputs = {name: paddle.to_tensor(np.asarray(values, np.int32)) for name, values in metadata.items()}
-        inputs["x"] = F.embedding(paddle.to_tensor(tokens), self.embeddings).astype(self.layer_dtype)
+        inputs["x"] = self.for_layers(F.embedding(paddle.to_tensor(tokens, place=self.device), self.embeddings))
         x, residual = self.replay_layers(inputs) if replay else self.run_layers(max_query_len=max_query_len, **inputs)
-        hidden = (x.astype(self.dtype) + residual.astype(self.dtype)).index_select(paddle.to_tensor(rows))
+        hidden = (self.for_paddle(x) + self.for_paddle(residual)).index_select(
+            paddle.to_tensor(rows, place=self.device)
+        )
         return paddle.matmul(rms_norm(hidden, self.norm, self.eps), self.head, transpose_y=True)
 
     def run_layers(self, x: Tensor, **batch: Any) -> tuple[Tensor, Tensor]:

@@ -152,7 +152,8 @@ class RealModelTest(unittest.TestCase):
             rows = len(targets)
             metadata = dict(block_tables=[range(model.max_blocks)], query_offsets=[0, rows], kv_lens=[start + rows])
             logits = model.logits(tokens[start : start + rows], np.arange(rows), 512, **metadata)
-            loss += float(F.cross_entropy(logits.astype("float32"), paddle.to_tensor(targets), reduction="sum"))
+            logits = download(logits.astype("float32"))
+            loss += np.sum(np.log(np.exp(logits).sum(-1)) - logits[range(rows), targets], dtype=np.float64)
         return float(np.exp(loss / (len(tokens) - 1)))
 
 
