@@ -6,7 +6,9 @@
 namespace fdops::cpu {
 namespace {
 
-constexpr int kFewQueries = 8;
+// Tuned on Ice Lake. One core reads memory a quarter faster from several pages at a time than from one.
+constexpr int kFewQueries = 16;
+constexpr int kStreams = 4;
 
 // Widened rows are this much further apart than their length, so that a column of them spreads over the cache's sets.
 constexpr int kRowPadding = 16;
@@ -62,6 +64,11 @@ void AttentionTile::locate(const Sequence& sequence, int kv_head, int first, int
   }
   std::fill(keys.k + keys.count, keys.k + kTileKeys, keys.k[keys.count - 1]);
   std::fill(keys.v + keys.count, keys.v + kTileKeys, keys.v[keys.count - 1]);
+  for (int i = 0; i < kTileKeys; ++i) {
+    const int row = i % kStreams * (kTileKeys / kStreams) + i / kStreams;
+    keys.k_ahead[i] = keys.k[row];
+    keys.v_ahead[i] = keys.v[row];
+  }
 }
 
 void AttentionTile::attend(const Sequence& sequence, int kv_head, int first_key, int end_key) {
@@ -87,20 +94,21 @@ void AttentionTile::mask(const Sequence& sequence, int index, int first_key, int
 
 void AttentionTile::attend_few(const Sequence& sequence, const Keys& keys, const Keys& next) {
   const Queries scores{scores_, kTileKeys, count_};
-  simd_.dot_rows({p_.cache_dtype, keys.k, keys.v, keys.count, p_.head_dim}, {queries_, p_.head_dim, count_}, scores);
+  simd_.dot_rows({p_.cache_dtype, keys.k, keys.v_ahead, keys.count, p_.head_dim}, {queries_, p_.head_dim, count_},
+                 scores);
   for (int index = 0; index < count_; ++index) {
     if (p_.softcap) simd_.softcap(scores_ + index * kTileKeys, keys.count, p_.softcap);
     mask(sequence, index, keys.first, keys.count, scores_ + index * kTileKeys);
   }
   simd_.softmax_rows(scores, keys.count, softmax_);
-  simd_.sum_rows({p_.cache_dtype, keys.v, next.k, keys.count, p_.head_dim}, scores, softmax_.keep,
+  simd_.sum_rows({p_.cache_dtype, keys.v, next.k_ahead, keys.count, p_.head_dim}, scores, softmax_.keep,
                  {outputs_, p_.head_dim, count_});
 }
 
 void AttentionTile::attend_panels(const Sequence& sequence, const Keys& keys, const Keys& next) {
   const int dim = p_.head_dim, stride = dim + kRowPadding;
-  simd_.widen_rows({p_.cache_dtype, keys.k, next.k, round_up(keys.count, kPanelRows), dim}, keys_, stride);
-  simd_.widen_rows({p_.cache_dtype, keys.v, next.v, keys.count, dim}, values_, stride);
+  simd_.widen_rows({p_.cache_dtype, keys.k, next.k_ahead, round_up(keys.count, kPanelRows), dim}, keys_, stride);
+  simd_.widen_rows({p_.cache_dtype, keys.v, next.v_ahead, keys.count, dim}, values_, stride);
 
   for (int index = 0; index < count_; index += width_) {
     // Only the keys that some query of the panel sees, from a multiple of kPanelRows.

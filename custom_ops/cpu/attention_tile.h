@@ -34,6 +34,7 @@ class AttentionTile {
   struct Keys {
     int first, count;
     const char *k[kTileKeys], *v[kTileKeys];
+    const char *k_ahead[kTileKeys], *v_ahead[kTileKeys];  // the same rows, in the order to prefetch them
   };
 
   void locate(const Sequence& sequence, int kv_head, int first, int end, Keys& keys) const;

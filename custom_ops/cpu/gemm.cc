@@ -14,10 +14,10 @@ namespace fdops::cpu {
 namespace {
 
 // Tuned on Ice Lake: a panel of x stays in L1 while a block of the weight and the tile's sums stay in L2.
-constexpr int kFewRows = 8;
+constexpr int kFewRows = 16;
 constexpr int kChunkRows = 528;
 constexpr int kTileColumns = 256;
-constexpr int kBlockDepth = 128;
+constexpr int kBlockDepth = 192;
 
 class Gemm {
  public:

@@ -118,15 +118,12 @@ class RowQuantizer {
 
   float find_scale() {
     float absmax = 0;
-    bool finite = true;
     for_pieces(p_.columns, kPiece, [&](int64_t first, int count) {
       compute(first, count);
-      const float size = simd_.absmax(values_, count);
-      finite = finite && std::isfinite(size);
-      absmax = std::max(absmax, size);
+      if (!std::isnan(absmax))
+        absmax = std::max(simd_.absmax(values_, count), absmax);  // which keeps a NaN on its left
     });
-    const float scale = absmax / 448;
-    return !finite ? NAN : scale == 0 ? 1 : scale;
+    return fp8_row_scale(absmax);
   }
 
   const QuantizeProblem& p_;
