@@ -1,0 +1,87 @@
+"""The settings, and the kernels that this machine can run but would not choose."""
+
+import ctypes
+import os
+import unittest
+
+import numpy as np
+import test_attention_property
+import test_every_kernel
+from support import CUDA_KERNELS, DEVICE, c_api, each, settings
+from support.attention import Case, Step
+from support.device import check_attention, ops, upload
+from support.fp8 import Gemm
+
+BACKENDS = ("sm80", "sm90") if CUDA_KERNELS else ("scalar", "avx2", "avx512")
+
+
+def backend_in_use(on_gpu=CUDA_KERNELS):
+    """Its name, or None and the reason."""
+    name, function = ctypes.c_char_p(), c_api.library().fdops_backend
+    function.restype = c_api.Status
+    status = function(int(on_gpu), 0, ctypes.byref(name))
+    return (name.value.decode(), "") if status.code == c_api.OK else (None, status.message.decode())
+
+
+@c_api.needs_c_interface
+@unittest.skipIf(os.environ.get("FDOPS_BACKEND"), "FDOPS_BACKEND has chosen one backend for the whole run")
+class OtherBackendsTest(unittest.TestCase):
+    def force(self, backend):
+        if backend_in_use()[0] == backend:
+            self.skipTest("the rest of the suite runs on it")
+        forced = settings(FDOPS_BACKEND=backend)
+        forced.start()
+        self.addCleanup(forced.stop)
+        name, reason = backend_in_use()
+        if not name:
+            self.skipTest(reason)
+        self.assertEqual(name, backend)
+
+    @each(BACKENDS)
+    def test_every_kernel(self, backend):
+        self.force(backend)
+        unittest.defaultTestLoader.loadTestsFromModule(test_every_kernel).debug()
+
+    @each([(backend, start) for backend in BACKENDS for start in (0, 15)])
+    def test_random_attention(self, choice):
+        self.force(choice[0])
+        for index in range(choice[1], choice[1] + 15):
+            check_attention(test_attention_property.draw_case(index))
+
+    @each(BACKENDS)
+    def test_long_accumulation(self, backend):
+        self.force(backend)
+        for m in (2, 70):
+            gemm = Gemm(m, 40, 16384, out_dtype="float32", positive=True)
+            gemm.check(c_api.run_gemm(gemm))
+
+
+class SettingsTest(unittest.TestCase):
+    @each(["1", "3", "17"])
+    def test_any_number_of_threads(self, threads):
+        if DEVICE != "cpu":
+            self.skipTest("only the CPU kernels have threads")
+        with settings(FDOPS_NUM_THREADS=threads):
+            check_attention(Step(Case([(70, 200), (1, 3000), (3, 9)])))
+            for gemm in (Gemm(1, 500, 300), Gemm(100, 300, 200)):
+                gemm.check(c_api.run_gemm(gemm))
+
+    @each(
+        {"backend": ("FDOPS_BACKEND", "sm100"), "check": ("FDOPS_CHECK", "yes"), "threads": ("FDOPS_NUM_THREADS", "-2")}
+    )
+    def test_bad_value_is_named(self, setting):
+        name, value = setting
+        x = upload(np.ones((1, 8), np.float32))
+        with settings(**{name: value}), self.assertRaisesRegex(ValueError, f"{name} .*{value}"):
+            ops.quantize_fp8(x)
+
+    def test_gpu_without_kernels_says_how_to_rebuild(self):
+        if ops._library.build_record()["cuda_archs"]:
+            self.skipTest("this build has CUDA kernels")
+        name, reason = backend_in_use(on_gpu=True)
+        self.assertIsNone(name)
+        self.assertRegex(reason, "rebuild .*FDOPS_CUDA_ARCHS")
+
+
+if __name__ == "__main__":
+    unittest.main()
