@@ -131,6 +131,25 @@ class ReferenceTest(unittest.TestCase):
             check(step, run_attention(step, **moved))
 
 
+class SensitivityTest(unittest.TestCase):
+    """The check itself must fail when the call is only slightly wrong."""
+
+    CASE = Case(MIXED, window=100, softcap=30.0, sinks=True, gain=2)
+
+    @each(["window", "softcap", "sinks", "scale", "interleaved"])
+    def test_wrong_option(self, name):
+        wrong = dict(window=99, softcap=None, sinks=None, scale=1.03 * 128**-0.5, interleaved=True)
+        step = Step(self.CASE)
+        result = run_attention(step, **{name: wrong[name]})
+        self.assertRaises(AssertionError, check, step, result)
+
+    def test_stray_write(self):
+        step = Step(self.CASE)
+        result = check_attention(step)
+        result.value_cache[step.slots(1, np.array([300]))] = 0
+        self.assertRaisesRegex(AssertionError, "other slots of value_cache", check, step, result)
+
+
 class BehaviourTest(unittest.TestCase):
     def test_agrees_with_attention_written_in_paddle(self):
         step = Step(Case([(50, 90)], rotary_dim=0))

@@ -19,6 +19,7 @@ from test_block_attn import Batch
 
 SEED = int(os.environ.get("FDOPS_TEST_SEED", "0"))
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", E4M3, E5M2)
+KINDRED_DTYPES = ({"int32", "int64"}, {"float16", "bfloat16", "float32"}, {E4M3}, {"int8"})
 NOT_TENSORS = ("text", 3, [1, 2], np.zeros(3, np.float32))
 UNUSED = ("cum_offsets", "prefix_block_tables")
 
@@ -103,6 +104,30 @@ BAD_VALUES = {
 }
 
 
+# Shapes other than the one in CALLS that may be accepted, as a pattern for "call argument size,size,...".
+ALSO_ALLOWED = "|".join(
+    [
+        r"(fp8_gemm x_scale|quantize_fp8 scale) (3,1|1(,1)*|)",
+        r"\w+ (weight_scale|channel_scale) (5,1|1(,1)*|)",
+        r"\w+ [kv]_scale (2,1|1(,1)*|)",
+        r"\w+ scalar_scale (1(,1)*|)",
+        r"\w+ (rope_)?table 2,\d+,\d+",
+        r"(paged_attention|separate) block_tables [23],\d+",
+        r"(paged_attention|block_attn) qkv \d+,\d+",
+        r"separate rope_table 2,2,9,8",  # a table per sequence, as with rope_3d
+        r"separate q 4,\d+,16",
+        r"block_attn (block_tables \d+,\d+|\w+_cpu \d+|rotary_embs 2,1,\d+,1,16)",
+        r"get_infer_param \w+ 2,1",
+        r"rope_? x 3,\d+,\d+",
+        r"quantize_fp8 x (1,)?3,\d+",
+        r"swiglu_fp8 x .*[02468]",
+        r"fp8_gemm x 1,3,16",
+        r"(linear|per_channel\w+) x (\d+,)*16",
+        r"per_channel\w+ y \d+,5,16",
+    ]
+)
+
+
 def other_shapes(rng, shape):
     yield from ((), (1, *shape), (*shape, 1), (2, *shape), shape[1:], shape[:-1], shape[::-1], (1,) * 8 + shape[-1:])
     for axis, size in enumerate(shape):
@@ -177,10 +202,7 @@ class BadInputTest(unittest.TestCase):
             for dtype in DTYPES:
                 with about(f"{name} with {argument} in {dtype}"), np.errstate(invalid="ignore", over="ignore"):
                     if got := self.attempt(name, argument, upload(values.astype(dtype), place)):
-                        self.assertIn(
-                            dtype,
-                            ("int32", "int64") if array.dtype == np.int32 else DTYPES[2:3] + DTYPES[6:9] + DTYPES[10:],
-                        )
+                        self.assertTrue(any({dtype, array.dtype.name} <= kin for kin in KINDRED_DTYPES), "accepted")
                         assert_close(got[0], expected[0], 0.02 * np.abs(wide(expected[0])).max())
 
     @each(list(CALLS))
@@ -190,7 +212,8 @@ class BadInputTest(unittest.TestCase):
             for shape in set(other_shapes(rng, array.shape)) - {array.shape}:
                 with about(f"{name} with {argument} of shape {shape}, not {array.shape}"):
                     if self.attempt(name, argument, upload(np.resize(array, shape), place)):
-                        self.assertTrue(is_free(name, argument, array.shape, shape), "it was accepted")
+                        described = f"{name} {argument} {','.join(map(str, shape))}"
+                        self.assertTrue(re.fullmatch(ALSO_ALLOWED, described), "it was accepted")
 
     @each(list(CALLS))
     def test_views_give_the_same_result_or_an_error(self, name):
@@ -251,39 +274,6 @@ class BadInputTest(unittest.TestCase):
     def test_float32_attention_on_a_gpu(self):
         with self.assertRaisesRegex((ValueError, TypeError), "paged_attention: .*float32"):
             ops.paged_attention(**attention_arguments(Step(Case([(1, 1)], dtype="float32"))))
-
-
-def is_free(name, argument, good, shape):
-    """Whether the documented signature allows this shape with the other arguments as they are."""
-    size, same_rank = int(np.prod(shape)), len(shape) == len(good)
-    changed = [axis for axis in range(len(good)) if not same_rank or shape[axis] != good[axis]]
-    if argument.endswith("scale") and "perhead" not in argument:
-        return size in (1, np.prod(good))
-    if argument.endswith("_tensor"):
-        return size == 1
-    if name == "get_infer_param":
-        return shape == (*good, 1)
-    if argument.endswith("_cpu"):
-        return same_rank
-    if name in ("swiglu_fp8", "quantize_fp8", "linear") or (argument == "x" and name.startswith("per_channel")):
-        return len(shape) >= 1
-    if argument == "y":
-        return shape[-2:] == good
-    if argument == "x":
-        return (
-            (same_rank and shape[0] == good[0])
-            if name.startswith("rope")
-            else shape[-1:] == good[-1:] and size == np.prod(good)
-        )
-    if argument in ("rope_table", "table"):
-        return shape[-3] == 2
-    free_axes = {
-        "qkv": [0, 1],
-        "q": [1],
-        "block_tables": [0, 1] if name == "block_attn" else [1],
-        "rotary_embs": [2, 4],
-    }
-    return same_rank and set(changed) <= set(free_axes.get(argument, []))
 
 
 if __name__ == "__main__":
