@@ -1,0 +1,170 @@
+// How the CUDA attention kernels divide a batch. They work this out on the device, from the lengths alone.
+//
+// The query heads that share a KV head are its group. A sequence's packed rows for one KV head run token by token, and
+// within a token through the group, so that a tile of packed rows reads K and V once for all of its heads.
+#pragma once
+
+#include "core/problems.h"
+
+namespace fdops::cuda {
+
+template <typename T>
+FDOPS_HOST_DEVICE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+FDOPS_HOST_DEVICE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+constexpr int kMaxDecodeRows = 8;    // a sequence with more rows is a prefill
+constexpr int kDecodeTileKeys = 64;  // the grain in which decode is shared out
+constexpr int kDecodePassRows = 64;  // packed rows that one pass over the keys serves
+
+// Divides non-negative ints by a multiplication and a shift, where a GPU's own division takes over 100 cycles.
+struct Divisor {
+  int value;
+  uint32_t multiplier, shift = 0;
+
+  explicit Divisor(int value) : value(value) {
+    while ((int64_t{1} << shift) < value) ++shift;
+    multiplier = (((uint64_t{1} << shift) - value) << 32) / value + 1;
+  }
+  FDOPS_HOST_DEVICE friend int operator/(int n, const Divisor& d) {
+    return (static_cast<uint32_t>(uint64_t{d.multiplier} * static_cast<uint32_t>(n) >> 32) + n) >> d.shift;
+  }
+  FDOPS_HOST_DEVICE friend int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
+};
+
+// A problem as the kernels get it.
+struct Job : AttentionProblem {
+  Divisor group, per_block, per_token;  // heads in a group, keys in a block, KV heads in a token
+
+  explicit Job(const AttentionProblem& p)
+      : AttentionProblem(p), group(p.heads / p.kv_heads), per_block(p.block_size), per_token(p.kv_heads) {
+    max_query_len = smaller(max_query_len, tokens);
+  }
+};
+
+struct Sequence {
+  int first_row, rows;  // always within qkv; no rows if the offsets are bad
+  int length;
+  int slot;    // its row of block_tables
+  bool valid;  // it has rows, and its length and slot are good; block ids and positions are still to be checked
+
+  FDOPS_HOST_DEVICE bool decodes() const { return valid && rows <= kMaxDecodeRows; }
+  FDOPS_HOST_DEVICE bool prefills() const { return valid && rows > kMaxDecodeRows; }
+  FDOPS_HOST_DEVICE int index_of(int row) const { return length - rows + row; }
+  // A row sees the keys from first_key(row) up to, but not including, end_key(row).
+  FDOPS_HOST_DEVICE int first_key(const Job& p, int row = 0) const { return larger(index_of(row) - p.window + 1, 0); }
+  FDOPS_HOST_DEVICE int end_key(const Job& p, int row) const { return p.causal ? index_of(row) + 1 : length; }
+  FDOPS_HOST_DEVICE const int32_t* table(const Job& p) const { return p.block_tables + int64_t{slot} * p.max_blocks; }
+};
+
+FDOPS_HOST_DEVICE Sequence read_sequence(const Job& p, int b) {
+  const int begin = p.query_offsets[b], end = p.query_offsets[b + 1];
+  Sequence s{begin, 0, p.kv_lens[b], p.slots ? p.slots[b] : b, false};
+  if (0 <= begin && begin < end && end <= p.tokens) s.rows = end - begin;
+  const bool in_rope_table = !p.rope.cos || p.positions.data || s.length <= p.rope.positions;
+  s.valid = 0 < s.rows && s.rows <= p.max_query_len && s.rows <= s.length && s.length <= p.max_blocks * p.block_size &&
+            0 <= s.slot && s.slot < p.table_rows && in_rope_table;
+  return s;
+}
+
+// The last i in [0, count) with offsets[i] <= value, or 0.
+FDOPS_HOST_DEVICE int find_owner(const int32_t* offsets, int count, int value) {
+  int low = 0;
+  while (count > 1) {
+    const int step = count / 2;
+    if (offsets[low + step] <= value) low += step;
+    count -= step;
+  }
+  return low;
+}
+
+// Packed rows [first, first + count) of one sequence and KV head.
+struct RowTile {
+  Sequence sequence;
+  int kv_head, first, count;
+
+  FDOPS_HOST_DEVICE int first_key(const Job& p) const { return sequence.first_key(p, first / p.group); }
+  FDOPS_HOST_DEVICE int end_key(const Job& p) const { return sequence.end_key(p, (first + count - 1) / p.group); }
+  // Of the tile's row i: its row in the sequence, its head, and its index in [tokens * heads].
+  FDOPS_HOST_DEVICE int row(const Job& p, int i) const { return (first + i) / p.group; }
+  FDOPS_HOST_DEVICE int head(const Job& p, int i) const { return kv_head * p.group.value + (first + i) % p.group; }
+  FDOPS_HOST_DEVICE int output(const Job& p, int i) const {
+    return (sequence.first_row + row(p, i)) * p.heads + head(p, i);
+  }
+};
+
+FDOPS_HOST_DEVICE int row_tiles(const Job& p, const Sequence& s, int tile_rows) {
+  return ceil_div(s.rows * p.group.value, tile_rows);
+}
+
+FDOPS_HOST_DEVICE RowTile row_tile(const Job& p, const Sequence& s, int kv_head, int index, int tile_rows) {
+  return {s, kv_head, index * tile_rows, smaller(tile_rows, s.rows * p.group.value - index * tile_rows)};
+}
+
+// Decode lays all its key tiles on one line, by sequence, pass, KV head and key, and gives each CTA an equal share.
+// A unit is the stretch of that line for one RowTile. It begins with tiles that hold no keys, and stand for the time
+// it takes to start one.
+
+constexpr int kUnitStartTiles = 2;  // tuned on an H100
+
+FDOPS_HOST_DEVICE int unit_tiles(const Job& p, const Sequence& s) {
+  return kUnitStartTiles + ceil_div(s.length - s.first_key(p), kDecodeTileKeys);
+}
+
+FDOPS_HOST_DEVICE int64_t decode_tiles(const Job& p, const Sequence& s) {
+  return s.decodes() ? int64_t{p.kv_heads * row_tiles(p, s, kDecodePassRows)} * unit_tiles(p, s) : 0;
+}
+
+// A place on the line.
+struct DecodeCursor {
+  Sequence sequence;
+  int b, unit, tile;
+
+  FDOPS_HOST_DEVICE static DecodeCursor at(const Job& p, int b, int64_t tiles_into_sequence) {
+    const Sequence s = read_sequence(p, b);
+    const int tiles = unit_tiles(p, s);
+    return {s, b, static_cast<int>(tiles_into_sequence / tiles), static_cast<int>(tiles_into_sequence % tiles)};
+  }
+  FDOPS_HOST_DEVICE RowTile rows(const Job& p) const {
+    return row_tile(p, sequence, unit % p.per_token, unit / p.per_token, kDecodePassRows);
+  }
+  // The first key of the tile that is `ahead` further on in this unit, or the end of the keys.
+  FDOPS_HOST_DEVICE int key(const Job& p, int ahead = 0) const {
+    return smaller(sequence.first_key(p) + larger(tile + ahead - kUnitStartTiles, 0) * kDecodeTileKeys,
+                   sequence.length);
+  }
+  // There must be a next unit.
+  FDOPS_HOST_DEVICE void next_unit(const Job& p) {
+    tile = 0;
+    if (++unit < p.kv_heads * row_tiles(p, sequence, kDecodePassRows)) return;
+    unit = 0;
+    do sequence = read_sequence(p, ++b);
+    while (!sequence.decodes());
+  }
+};
+
+// Prefill's CTAs take row tiles from one queue. Within a sequence the longest come first, so that the queue ends on
+// short ones, and the KV heads come in sections small enough for their K and V to stay in the L2 cache.
+
+constexpr int64_t kSectionBytes = 16 << 20;  // tuned on an H100
+
+FDOPS_HOST_DEVICE int prefill_items(const Job& p, const Sequence& s, int tile_rows) {
+  return s.prefills() ? p.kv_heads * row_tiles(p, s, tile_rows) : 0;
+}
+
+FDOPS_HOST_DEVICE RowTile prefill_item(const Job& p, const Sequence& s, int item, int tile_rows) {
+  const int tiles = row_tiles(p, s, tile_rows);
+  const int keys_that_fit = static_cast<int>(kSectionBytes) / (2 * p.head_dim * element_bytes(p.cache_dtype));
+  const int section_heads = larger(1, smaller(p.kv_heads, keys_that_fit / (s.length - s.first_key(p))));
+  const int first_head = item / (section_heads * tiles) * section_heads;
+  const int heads = smaller(section_heads, p.kv_heads - first_head);
+  const int in_section = item - first_head * tiles;
+  return row_tile(p, s, first_head + in_section % heads, tiles - 1 - in_section / heads, tile_rows);
+}
+
+}  // namespace fdops::cuda

@@ -1,0 +1,165 @@
+// Decode, for sequences of up to kMaxDecodeRows rows, on every card. It is bound by reading K and V once.
+//
+// A fixed grid shares all key tiles equally (core/attention_schedule.h), so a CTA serves a few units, the first and
+// the last perhaps in part. For up to 16 packed rows its four warps split each tile's keys; for more, the rows.
+// With batch_invariant no unit is split: it goes whole to the CTA in whose share it begins.
+#include "cuda/attention/batch_scan.cuh"
+#include "cuda/attention/key_stream.cuh"
+#include "cuda/attention/warp_attention.cuh"
+
+namespace fdops::cuda {
+namespace {
+
+constexpr int kThreads = 128, kWarps = 4;
+
+template <typename C>
+struct Shared {
+  union {
+    char ring[KeyStream<C>::kBytes];
+    float values[kWarps * 16][C::kDim];  // the warps' results, once the ring is drained
+  };
+  RowStats stats[kWarps * 16];
+  float q_factors[kDecodePassRows];
+  alignas(16) char new_token[2][KeyStream<C>::kRowBytes];  // K and V
+  alignas(128) char q[kDecodePassRows * 2 * C::kDim];      // only as many rows as the call can need are allocated
+};
+
+// The part of a unit that one CTA serves.
+struct Piece {
+  RowTile tile;
+  int first_key, end_key;
+  bool begins_unit, ends_unit;
+};
+
+// The last warp writes the sequence's one new token to the caches, and keeps a copy, since the ring may miss the write.
+template <typename C>
+__device__ void append_token(const Job& p, const RowTile& tile, Shared<C>& shared) {
+  if (threadIdx.x < kThreads - C::kDim / 16) return;
+  NewToken<C> fresh(p, tile.sequence.first_row, tile.kv_head);
+  fresh.store(p, tile.sequence, 0, tile.first == 0, [&](bool is_value, int chunk, auto bits) {
+    reinterpret_cast<decltype(bits)*>(shared.new_token[is_value])[chunk] = bits;
+  });
+}
+
+// Called by the warp that copied the key.
+template <typename C>
+__device__ void insert_token(const Job& p, char* slot, int key, const char* token) {
+  __syncwarp();
+  if (const int at = threadIdx.x % 32 * 16; at < KeyStream<C>::kRowBytes) {
+    const int left = p.head_dim * static_cast<int>(sizeof(typename C::Cache)) - at;
+    auto* to = reinterpret_cast<uint2*>(slot + swizzled<KeyStream<C>::kRowBytes>(key, at / 16));
+    if (left > 0) to[0] = *reinterpret_cast<const uint2*>(token + at);
+    if (left > 8) to[1] = *reinterpret_cast<const uint2*>(token + at + 8);
+  }
+}
+
+// Leaves each warp's result in its 16 rows of shared.values and shared.stats.
+template <typename C, bool kSplitKeys>
+__device__ void attend(const Job& p, const Piece& piece, bool appends, KeyStream<C>& stream, Shared<C>& shared) {
+  const int warp = threadIdx.x / 32, warp_key = kSplitKeys ? 16 * warp : 0;
+  WarpAttention<C, 1, kSplitKeys ? 16 : kDecodeTileKeys> attention(p, piece.tile, kSplitKeys ? 0 : 16 * warp);
+  const bool has_rows = kSplitKeys || attention.first_row < piece.tile.count;
+  const uint32_t warp_ring = shared_address(shared.ring) + warp_key * KeyStream<C>::kRowBytes;
+
+  __syncthreads();
+  for (; !stream.done(); stream.next_tile()) {
+    const int last_key = piece.end_key - 1 - stream.tile_key();
+    const auto meet = [&](const char* token) {
+      return [&, token](int slot) {
+        if (__builtin_expect(appends && last_key / 16 == warp, false))
+          insert_token<C>(p, shared.ring + slot, last_key, token);
+        kSplitKeys ? __syncwarp() : __syncthreads();
+      };
+    };
+    const uint32_t keys = warp_ring + stream.keys(meet(shared.new_token[0]));
+    if (has_rows) attention.weigh(shared_address(shared.q), shared.q_factors, keys, stream.tile_key() + warp_key);
+    const uint32_t values = warp_ring + stream.values(meet(shared.new_token[1]));
+    if (has_rows) attention.accumulate(values);
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const RowStats stats = attention.softmax[0].total(r);
+    if (attention.row(0, r) >= piece.tile.count) continue;
+    const int row = 16 * warp + attention.row(0, r) % 16;
+    if (threadIdx.x % 4 == 0) shared.stats[row] = stats;
+    attention.for_each_pair(0, r, [&](int dim, float a, float b) {
+      *reinterpret_cast<float2*>(&shared.values[row][dim ^ row % 4 * 8]) = {a, b};
+    });
+  }
+  __syncthreads();
+}
+
+// Merges the warps' results, into the output if the piece is a whole unit.
+template <typename C>
+__device__ void write_piece(const Job& p, const DecodePartials& partials, const Piece& piece, bool split_keys,
+                            const Shared<C>& shared) {
+  constexpr int kColumns = C::kDim / 4;
+  const int dim = threadIdx.x % kColumns * 4;
+  const auto read = [&](int row) {
+    return PartialRow{shared.stats[row], *reinterpret_cast<const float4*>(&shared.values[row][dim ^ row % 4 * 8])};
+  };
+#pragma unroll 1
+  for (int row = threadIdx.x / kColumns; row < piece.tile.count && dim < p.head_dim; row += kThreads / kColumns) {
+    PartialRow sum = read(row);
+    if (split_keys) {
+#pragma unroll
+      for (int warp = 1; warp < kWarps; ++warp) sum.merge(read(16 * warp + row));
+    }
+    if (piece.begins_unit && piece.ends_unit) {
+      sum.write<typename C::T>(p, piece.tile, row, dim);
+    } else {
+      const int index = partials.index(blockIdx.x, piece.begins_unit, row);
+      *reinterpret_cast<float4*>(partials.values + index * p.head_dim + dim) = sum.values;
+      if (dim == 0) partials.stats[index] = {sum.stats.maximum, sum.stats.sum};
+    }
+  }
+}
+
+template <typename C>
+__device__ void serve(const Job& p, const DecodePartials& partials, const Piece& piece, Shared<C>& shared) {
+  KeyStream<C> stream(p, piece.tile, piece.first_key, piece.end_key, shared.ring);
+  const bool appends = decode_appends(p) && piece.ends_unit, split_keys = piece.tile.count <= 16;
+  if (appends) append_token(p, piece.tile, shared);
+  if (!stream.done()) stage_queries<C>(p, piece.tile, shared.q, shared.q_factors);
+  split_keys ? attend<C, true>(p, piece, appends, stream, shared) : attend<C, false>(p, piece, appends, stream, shared);
+  write_piece(p, partials, piece, split_keys, shared);
+  __syncthreads();
+}
+
+// With 208 registers, two CTAs leave room on their SM for two of finish.
+template <typename C>
+__global__ void __maxnreg__(C::kDim <= 128 ? 208 : 255)
+    decode(const __grid_constant__ Job p, const __grid_constant__ DecodePartials partials) {
+  extern __shared__ __align__(128) char memory[];
+  if (!may_prefill(p)) wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  auto [share_size, left, cursor] = DecodeShare::find<kThreads>(p, blockIdx.x, gridDim.x);
+  while (left > 0) {
+    const int tiles = unit_tiles(p, cursor.sequence), rest = tiles - cursor.tile;
+    const int taken = p.batch_invariant ? rest : smaller<int64_t>(rest, left);
+    if (cursor.tile == 0 || !p.batch_invariant) {
+      serve(p, partials, {cursor.rows(p), cursor.key(p), cursor.key(p, taken), cursor.tile == 0, taken == rest},
+            *reinterpret_cast<Shared<C>*>(memory));
+    }
+    if ((left -= taken) > 0) cursor.next_unit(p);
+  }
+
+  // What follows must also follow prefill.
+  if (blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+}  // namespace
+
+void launch_decode(const Job& p, const DecodePartials& partials, void* stream) {
+  with_config(p, [&](auto config) {
+    using C = decltype(config);
+    const int unused_rows = kDecodePassRows - round_up(partials.rows, 16);
+    const int bytes = sizeof(Shared<C>) - unused_rows * 2 * C::kDim;
+    launch(decode<C>, {dim3(partials.ctas), kThreads, bytes}, stream, p, partials);
+  });
+}
+
+}  // namespace fdops::cuda

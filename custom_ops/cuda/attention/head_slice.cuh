@@ -1,0 +1,267 @@
+// Normalising, rotating and storing one head of one token.
+//
+// A team of kDim / 16 neighbouring lanes shares the head. Each lane holds a slice of two 8-element chunks, chosen so
+// that both halves of its rotary pairs are its own. Rounding is spelt out, so that every kernel gets the same bits.
+#pragma once
+
+#include "cuda/attention/stages.cuh"
+
+namespace fdops::cuda {
+
+// Whether every slice is either eight whole pairs or not rotated at all.
+FDOPS_HOST_DEVICE bool rotates_in_slices(const RopeTable& rope) { return rope.rotary_dim % 16 == 0; }
+
+template <typename T>
+__device__ __forceinline__ const T* head_of(const HeadRows& rows, int token, int head) {
+  return static_cast<const T*>(rows.data) + token * rows.token_stride + head * rows.head_stride;
+}
+
+template <typename T>
+__device__ __forceinline__ uint4 load_chunk(const T* from) {
+  if (is_aligned(from, 16)) return *reinterpret_cast<const uint4*>(from);
+  const auto pair = [bits = reinterpret_cast<const uint16_t*>(from)](int i) {
+    return bits[2 * i] | uint32_t{bits[2 * i + 1]} << 16;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+template <typename T>
+__device__ __forceinline__ float norm_weight(const NormWeight& weight, int dim) {
+  return weight.is_float32 ? static_cast<const float*>(weight.data)[dim]
+                           : static_cast<float>(static_cast<const T*>(weight.data)[dim]);
+}
+
+// A token's row of the RoPE table. Outside the table, row 0 stands in.
+struct RopeRow {
+  int64_t offset;
+  bool in_table;
+
+  __device__ RopeRow(const Job& p, const Sequence& s, int row) {
+    const int64_t position = p.positions.data ? p.positions[s.first_row + row] : s.index_of(row);
+    in_table = 0 <= position && position < p.rope.positions;
+    offset = s.slot * p.rope.slot_stride + (in_table ? position : 0) * p.rope.position_stride;
+  }
+};
+
+__device__ __forceinline__ void spread(float* to, float4 from) {
+  to[0] = from.x, to[1] = from.y, to[2] = from.z, to[3] = from.w;
+}
+
+// The cosines and sines of a lane's eight pairs.
+struct Angles {
+  float cos[8], sin[8];
+
+  __device__ void load(const RopeTable& table, const RopeRow& row, int lane) {
+    const int64_t offset = row.offset + 8 * lane * table.pair_stride;
+    const float *cosines = table.cos + offset, *sines = table.sin + offset;
+    if (table.pair_stride == 1 && is_aligned(cosines, 16) && is_aligned(sines, 16)) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {
+        spread(cos + i, *reinterpret_cast<const float4*>(cosines + i));
+        spread(sin + i, *reinterpret_cast<const float4*>(sines + i));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i, cosines += table.pair_stride, sines += table.pair_stride)
+        cos[i] = *cosines, sin[i] = *sines;
+    }
+  }
+};
+
+// A slice as it lies in qkv. Nothing waits for the loads until they are unpacked.
+struct RawSlice {
+  uint4 chunks[2] = {};
+};
+
+template <typename T, int kDim>
+struct HeadSlice {
+  static constexpr int kTeam = kDim / 16;
+  int lane;
+  int chunk[2];
+  float x[16];
+
+  __device__ explicit HeadSlice(const RopeTable& rope) : lane(threadIdx.x % kTeam) {
+    const bool apart = has_pairs(rope) && !rope.interleaved;
+    chunk[0] = apart ? lane : 2 * lane;
+    chunk[1] = apart ? lane + rope.rotary_dim / 16 : 2 * lane + 1;
+  }
+
+  __device__ bool has_pairs(const RopeTable& rope) const {
+    return rotates_in_slices(rope) && 16 * lane < rope.rotary_dim;
+  }
+  __device__ int dim(int i) const { return 8 * chunk[i / 8] + i % 8; }
+
+  __device__ RawSlice load(const T* head, int head_dim) const {
+    RawSlice raw;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (8 * chunk[which] < head_dim) raw.chunks[which] = load_chunk(head + 8 * chunk[which]);
+    }
+    return raw;
+  }
+
+  __device__ void unpack(const RawSlice& raw) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint4& bits = raw.chunks[i / 4];
+      const float2 pair = unpack_pair<T>(i % 4 == 0 ? bits.x : i % 4 == 1 ? bits.y : i % 4 == 2 ? bits.z : bits.w);
+      x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
+    }
+  }
+
+  template <typename To>
+  __device__ uint4 pack(int which) const {
+    const float* v = x + 8 * which;
+    return {pack_pair<To>(v[0], v[1]), pack_pair<To>(v[2], v[3]), pack_pair<To>(v[4], v[5]), pack_pair<To>(v[6], v[7])};
+  }
+
+  __device__ void multiply(float factor) {
+#pragma unroll
+    for (float& value : x) value = __fmul_rn(value, factor);
+  }
+
+  template <typename Combine>
+  __device__ float across_team(float value, Combine combine) const {
+    const unsigned team = ((1u << kTeam) - 1) << (threadIdx.x % 32 - lane);
+#pragma unroll
+    for (int step = 1; step < kTeam; step *= 2) value = combine(value, __shfl_xor_sync(team, value, step));
+    return value;
+  }
+
+  // Divides by the root mean square, and returns its inverse.
+  __device__ float normalize(const Job& p) {
+    float squares = 0;
+#pragma unroll
+    for (float value : x) squares = fmaf(value, value, squares);
+    squares = across_team(squares, [](float a, float b) { return a + b; });
+    const float inverse_rms = rsqrtf(fmaf(squares, __fdividef(1, p.head_dim), p.norm_eps));
+    multiply(inverse_rms);
+    return inverse_rms;
+  }
+
+  // The padding is zero, and takes the first chunk's weights.
+  template <typename Weight>
+  __device__ void weigh(const Weight* weights, int head_dim) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const Weight* from = weights + (8 * chunk[i / 8] < head_dim ? 8 * chunk[i / 8] : 0);
+      x[i] = __fmul_rn(x[i], static_cast<float>(from[i % 8]));
+    }
+  }
+
+  template <bool kInterleaved>
+  __device__ void rotate(const Angles& angles) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float &a = x[kInterleaved ? 2 * i : i], &b = x[kInterleaved ? 2 * i + 1 : 8 + i];
+      const float first = fmaf(a, angles.cos[i], -__fmul_rn(b, angles.sin[i]));
+      b = fmaf(b, angles.cos[i], __fmul_rn(a, angles.sin[i]));
+      a = first;
+    }
+  }
+
+  // Everything that happens to a head of Q or K. A position outside the table makes it NaN.
+  __device__ void prepare(const Job& p, const RawSlice& raw, const T* head, const NormWeight& norm,
+                          const RopeRow& row) {
+    Angles angles{};
+    if (has_pairs(p.rope)) angles.load(p.rope, row, lane);
+    unpack(raw);
+    float inverse_rms = 1;
+    if (norm.data) {
+      inverse_rms = normalize(p);
+      norm.is_float32 ? weigh(static_cast<const float*>(norm.data), p.head_dim)
+                      : weigh(static_cast<const T*>(norm.data), p.head_dim);
+    }
+    if (has_pairs(p.rope)) p.rope.interleaved ? rotate<true>(angles) : rotate<false>(angles);
+    if (!rotates_in_slices(p.rope)) rotate_across_lanes(p.rope, head, norm, inverse_rms, row);
+    if (p.rope.cos && !row.in_table) multiply(NAN);
+  }
+
+ private:
+  // Where the pairs straddle lanes, each element reads its partner again. The loop stays rolled, and shifts x by one
+  // each time round, because this is rare and its code lies in everybody's way.
+  __device__ void rotate_across_lanes(const RopeTable& rope, const T* head, const NormWeight& norm, float inverse_rms,
+                                      const RopeRow& row) {
+    const int pairs = rope.rotary_dim / 2, distance = rope.interleaved ? 1 : pairs;
+#pragma unroll 1
+    for (int own = 16 * lane; own < 16 * lane + 16; ++own) {
+      float value = x[0];
+      if (own < rope.rotary_dim) {
+        const bool second = rope.interleaved ? own % 2 : own >= pairs;
+        const int partner = second ? own - distance : own + distance;
+        const int64_t angle = row.offset + (rope.interleaved ? own / 2 : min(own, partner)) * rope.pair_stride;
+        float other = head[partner];
+        if (norm.data) other = __fmul_rn(__fmul_rn(other, inverse_rms), norm_weight<T>(norm, partner));
+        value = fmaf(value, rope.cos[angle], __fmul_rn(second ? other : -other, rope.sin[angle]));
+      }
+#pragma unroll
+      for (int i = 0; i < 15; ++i) x[i] = x[i + 1];
+      x[15] = value;
+    }
+  }
+};
+
+// The row of the caches, seen as [blocks * kv_heads * block_size, head_dim], or -1 for a bad block id.
+__device__ __forceinline__ int cache_row(const Job& p, int block, int kv_head, int in_block) {
+  return 0 <= block && block < p.blocks ? (block * p.kv_heads + kv_head) * p.block_size + in_block : -1;
+}
+
+// One token's K and V for one KV head, on their way from qkv to the caches.
+template <typename C>
+struct NewToken {
+  using T = typename C::T;
+  using Cache = typename C::Cache;
+  using Chunk = std::conditional_t<C::kQuantized, uint2, uint4>;
+  HeadSlice<T, C::kDim> slice;
+  RawSlice key, value;
+  int kv_head;
+
+  __device__ NewToken(const Job& p, int token, int kv_head) : slice(p.rope), kv_head(kv_head) {
+    key = slice.load(head_of<T>(p.k, token, kv_head), p.head_dim);
+    value = slice.load(head_of<T>(p.v, token, kv_head), p.head_dim);
+  }
+
+  // Writes to the caches if asked to, and shows every chunk to also(is_value, chunk, bits).
+  template <typename Also>
+  __device__ void store(const Job& p, const Sequence& s, int row, bool to_caches, Also also) {
+    const int index = s.index_of(row), block = s.table(p)[index / p.per_block];
+    const float k_scale = C::kQuantized ? p.k_scale[kv_head] : 1, v_scale = C::kQuantized ? p.v_scale[kv_head] : 1;
+    slice.prepare(p, key, head_of<T>(p.k, s.first_row + row, kv_head), p.k_norm, RopeRow(p, s, row));
+    const int64_t to = to_caches ? cache_row(p, block, kv_head, index % p.per_block) : -1;
+    const auto put = [&](bool is_value, int which, Chunk bits) {
+      const int chunk = slice.chunk[which];
+      if (8 * chunk >= p.head_dim) return;
+      if (to >= 0) static_cast<Chunk*>(is_value ? p.value_cache : p.key_cache)[to * (p.head_dim / 8) + chunk] = bits;
+      also(is_value, chunk, bits);
+    };
+    if constexpr (C::kQuantized) {
+      put(false, 0, quantize(0, k_scale)), put(false, 1, quantize(1, k_scale));
+      slice.unpack(value);
+      put(true, 0, quantize(0, v_scale)), put(true, 1, quantize(1, v_scale));
+    } else {
+      put(false, 0, slice.template pack<T>(0)), put(false, 1, slice.template pack<T>(1));
+      put(true, 0, value.chunks[0]), put(true, 1, value.chunks[1]);
+    }
+  }
+
+ private:
+  __device__ uint2 quantize(int which, float scale) const {
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      words[i / 4] |= quantize_pair({slice.x[8 * which + i] / scale, slice.x[8 * which + i + 1] / scale}) << i % 4 * 8;
+    }
+    return {words[0], words[1]};
+  }
+
+  __device__ static uint32_t quantize_pair(float2 pair) {
+    if constexpr (std::is_same_v<Cache, int8_t>) {
+      const auto byte = [](float value) { return max(-127, min(127, __float2int_rn(value))) & 0xff; };
+      return byte(pair.x) | byte(pair.y) << 8;
+    } else {
+      return __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+    }
+  }
+};
+
+}  // namespace fdops::cuda

@@ -1,0 +1,468 @@
+// Prefill on Hopper: out = softmax(Q K) V on wgmma, with K and V copied by TMA straight from the paged caches.
+//
+// A persistent CTA takes tiles of 128 packed rows from the queue, and walks each one's keys from the last backwards.
+// Its warps have four roles:
+//   1 copier     issues one TMA box per block and slab of K and V
+//   1 scheduler  takes the tile after next from the queue
+//   4 stagers    bring in the next tile's Q, normalised and rotated
+//   8 consumers  two warpgroups of 64 rows. Each issues the next Q K together with the last P V, and they take turns
+//                at it, so that one's softmax hides behind the other's MMAs. That loop runs on across tiles.
+// In shared memory a head is cut into slabs of 64 dimensions, each a stack of swizzled 128-byte rows.
+#include <cute/arch/copy_sm90.hpp>
+
+#include "cuda/attention/head_slice.cuh"
+#include "cuda/attention/softmax.cuh"
+#include "cuda/common/hopper.cuh"
+
+namespace fdops::cuda {
+namespace {
+
+constexpr int kRows = kSm90PrefillRows, kStagers = 128, kConsumerWarps = 8, kThreads = 512;
+
+template <int kDim>
+constexpr int kTileKeys = kDim <= 128 ? 128 : 64;
+
+// A role's place in a ring of buffers.
+template <int kSize>
+struct Turn {
+  unsigned count = 0;
+  __device__ int index() const { return count % kSize; }
+  __device__ void wait_full(const Barrier (&full)[kSize]) const { full[index()].wait(count / kSize % 2); }
+  __device__ void wait_empty(const Barrier (&empty)[kSize]) const { empty[index()].wait(count / kSize % 2 ^ 1); }
+};
+
+template <int kDim>
+struct Shared {
+  static constexpr int kSlabs = kDim / 64, kKeys = kTileKeys<kDim>;
+  static constexpr int kQueries = kDim <= 128 ? 2 : 1, kStages = kDim == 64 ? 4 : 2, kTiles = 4;
+  static constexpr int kStageBytes = kSlabs * kKeys * 128;
+
+  char q[kQueries][kSlabs][kRows * 128];
+  char k[kStages][kSlabs][kKeys * 128];
+  char v[kStages][kSlabs][kKeys * 128];
+  char out[kConsumerWarps][16 * 128];
+  alignas(16) float q_norm[kDim];
+  // A tile with no rows ends the work. When one is taken, all but the three before it are finished.
+  RowTile tiles[kTiles];
+  Barrier tile_wanted, tile_full[kTiles], q_full[kQueries], q_empty[kQueries];
+  Barrier k_full[kStages], k_empty[kStages], v_full[kStages], v_empty[kStages];
+  Barrier v_landed;
+};
+
+struct CacheMaps {
+  CUtensorMap keys, values;
+};
+
+__device__ __forceinline__ void arrive_as_warp(const Barrier& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier.arrive();
+}
+
+// One tile of K or V, as one lane of the copier sees it.
+struct Boxes {
+  int cache_row;  // negative: out of bounds, for which TMA writes zeros
+  // The tile's keys outside [first_live, end_live) share a block with live ones, but may hold anything.
+  int first_live, end_live;
+};
+
+template <int kDim>
+__device__ void copy_keys(const Job& p, const CacheMaps& maps, Shared<kDim>& shared) {
+  using S = Shared<kDim>;
+  const int lane = threadIdx.x % 32, box_keys = min(p.block_size, S::kKeys), block_shift = __ffs(p.block_size) - 1;
+  const int slab = lane % S::kSlabs, box_key = lane / S::kSlabs * box_keys;
+  Turn<S::kStages> k_turn, v_turn;
+  Turn<1> landing;
+
+  const auto issue = [&](const CUtensorMap& map, char (&to)[S::kSlabs][S::kKeys* 128], Barrier& barrier, int row) {
+    if (lane == 0) barrier.arrive_and_expect_tx(S::kStageBytes);
+    __syncwarp();
+    if (box_key >= S::kKeys) return;
+    cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
+                                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                 to[slab] + box_key * 128, 64 * slab, row);
+  };
+
+  // A zero weight does not hide NaN, so V's dead rows are zeroed before the consumers hear of it.
+  const auto copy_values = [&](const Boxes& boxes) {
+    const bool clean = boxes.first_live <= 0 && boxes.end_live >= S::kKeys;
+    auto& stage = shared.v[v_turn.index()];
+    v_turn.wait_empty(shared.v_empty);
+    issue(maps.values, stage, clean ? shared.v_full[v_turn.index()] : shared.v_landed, boxes.cache_row);
+    if (!clean) {
+      shared.v_landed.wait(landing.count++ % 2);
+      for (int key = lane / 8; key < S::kKeys; key += 4) {
+        if (boxes.first_live <= key && key < boxes.end_live) continue;
+#pragma unroll
+        for (auto& rows : stage) reinterpret_cast<uint4*>(rows + key * 128)[lane % 8] = {};
+      }
+      cutlass::arch::fence_view_async_shared();
+      arrive_as_warp(shared.v_full[v_turn.index()]);
+    }
+    ++v_turn.count;
+  };
+
+  // V trails K by one tile, as it does in the consumers.
+  Boxes trailing;
+  for (Turn<S::kTiles> turn;; ++turn.count) {
+    turn.wait_full(shared.tile_full);
+    const RowTile tile = shared.tiles[turn.index()];
+    if (tile.count == 0) break;
+
+    const int first = tile.first_key(p) & -box_keys, end = (tile.end_key(p) + box_keys - 1) & -box_keys;
+    const int first_live = first < tile.sequence.first_key(p) ? tile.sequence.first_key(p) : 0;
+    const int end_live = end > tile.sequence.length ? tile.sequence.length : INT32_MAX;
+    for (int tile_key = (end - 1) & -S::kKeys; tile_key + S::kKeys > first; tile_key -= S::kKeys) {
+      const int key = tile_key + box_key;
+      const bool wanted = box_key < S::kKeys && first <= key && key < end;
+      const int block = wanted ? tile.sequence.table(p)[key >> block_shift] : -1;
+      k_turn.wait_empty(shared.k_empty);
+      const int row = cache_row(p, block, tile.kv_head, key & (p.block_size - 1));
+      const Boxes boxes{row < 0 ? -box_keys : row, first_live - tile_key, end_live - tile_key};
+      issue(maps.keys, shared.k[k_turn.index()], shared.k_full[k_turn.index()], boxes.cache_row);
+      if (k_turn.count++ > 0) copy_values(trailing);
+      trailing = boxes;
+    }
+  }
+  if (k_turn.count > 0) copy_values(trailing);
+}
+
+template <int kDim>
+__device__ void take_tiles(const Job& p, const PrefillQueue& queue, Shared<kDim>& shared) {
+  for (Turn<Shared<kDim>::kTiles> turn;; ++turn.count) {
+    const RowTile tile = queue.take(p, turn.count);
+    shared.tiles[turn.index()] = tile;
+    shared.tile_full[turn.index()].arrive();
+    if (tile.count == 0) return;
+    shared.tile_wanted.wait(turn.count % 2);
+  }
+}
+
+// One team's rows of a tile of Q. They are neighbours, so mostly of one token, whose angles they share.
+template <typename T, int kDim>
+struct TeamRows {
+  using Slice = HeadSlice<T, kDim>;
+  static constexpr int kCount = kRows / (kStagers / Slice::kTeam);
+  const Job& p;
+  const RowTile& tile;
+  char (&q)[kDim / 64][kRows * 128];
+
+  __device__ int begin() const { return threadIdx.x % kStagers / Slice::kTeam * kCount; }
+  __device__ uint4* at(int i, int chunk) const {
+    return reinterpret_cast<uint4*>(q[chunk / 8] + swizzled<128>(i, chunk % 8));
+  }
+
+  // Lane l of a team finds its row l. Rows past the tile's last one repeat that.
+  __device__ const T* find() const {
+    static_assert(kCount == Slice::kTeam);
+    const int i = min(static_cast<int>(threadIdx.x % kStagers), tile.count - 1);
+    const T* head = head_of<T>(p.q, tile.sequence.first_row + tile.row(p, i), tile.head(p, i));
+#pragma unroll
+    for (int dim = 0; dim < kDim; dim += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(head + dim));
+    return head;
+  }
+
+  __device__ void copy(const T* found) const {
+    const int lane = threadIdx.x % Slice::kTeam;
+#pragma unroll 4
+    for (int i = 0; i < kCount; ++i) {
+      const auto* from =
+          reinterpret_cast<const uint4*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found), i, kCount));
+      copy_async<16>(shared_address(at(begin() + i, lane)), from + lane);
+      copy_async<16>(shared_address(at(begin() + i, lane + Slice::kTeam)), from + lane + Slice::kTeam);
+    }
+    commit_copies();
+  }
+
+  // Waits for the copy, and works in place. `weights` are the norm's, if there is one, times the sign of the scale.
+  template <bool kInterleaved>
+  __device__ void transform(const float* weights) const {
+    Slice slice(p.rope);
+    const bool rotates = slice.has_pairs(p.rope);
+    const int last = min(begin() + kCount, tile.count);
+    int i = begin(), row = tile.row(p, i);
+    Angles angles{};
+    if (rotates && i < last) angles.load(p.rope, RopeRow(p, tile.sequence, row), slice.lane);
+    wait_for_copies<0>();
+    __syncwarp();
+    while (i < last) {
+#pragma unroll 1
+      for (const int stop = min(++row * p.group.value - tile.first, last); i < stop; ++i) {
+        uint4 *low = at(i, slice.chunk[0]), *high = at(i, slice.chunk[1]);
+        slice.unpack({{*low, *high}});
+        if (__builtin_expect(weights != nullptr, false)) {
+          if (p.q_norm.data) slice.normalize(p);
+#pragma unroll
+          for (int j = 0; j < 16; j += 4) {
+            const float4 w = reinterpret_cast<const float4*>(weights)[2 * slice.chunk[j / 8] + j / 4 % 2];
+            slice.x[j] *= w.x, slice.x[j + 1] *= w.y, slice.x[j + 2] *= w.z, slice.x[j + 3] *= w.w;
+          }
+        }
+        if (rotates) slice.template rotate<kInterleaved>(angles);
+        *low = slice.template pack<T>(0), *high = slice.template pack<T>(1);
+      }
+      if (rotates && i < last) angles.load(p.rope, RopeRow(p, tile.sequence, row), slice.lane);
+    }
+  }
+};
+
+template <typename T, int kDim>
+__device__ void stage_queries(const Job& p, Shared<kDim>& shared) {
+  using S = Shared<kDim>;
+  for (int dim = threadIdx.x % kStagers; dim < kDim; dim += kStagers) {
+    shared.q_norm[dim] = scale_sign(p) * (p.q_norm.data ? norm_weight<T>(p.q_norm, dim) : 1);
+  }
+  cutlass::arch::NamedBarrier::sync(kStagers, 2);
+  const float* weights = p.q_norm.data || p.scale <= 0 ? shared.q_norm : nullptr;
+
+  for (Turn<S::kQueries> turn;; ++turn.count) {
+    const Turn<S::kTiles> tile_turn{turn.count};
+    tile_turn.wait_full(shared.tile_full);
+    const TeamRows<T, kDim> rows{p, shared.tiles[tile_turn.index()], shared.q[turn.index()]};
+    if (rows.tile.count == 0) {
+      turn.wait_empty(shared.q_empty);
+      return arrive_as_warp(shared.q_full[turn.index()]);
+    }
+    const T* found = rows.find();
+    turn.wait_empty(shared.q_empty);
+    rows.copy(found);
+    arrive_as_warp(shared.tile_wanted);
+    p.rope.interleaved ? rows.template transform<true>(weights) : rows.template transform<false>(weights);
+    cutlass::arch::fence_view_async_shared();
+    arrive_as_warp(shared.q_full[turn.index()]);
+  }
+}
+
+// CuTe's instruction for a 64 x kN x 16 step: of Q K from shared memory, or of P V with P in registers.
+template <typename T, int kN>
+struct Mma;
+#define FDOPS_MMA(T, TYPES, N)                                                                \
+  template <>                                                                                 \
+  struct Mma<T, N> {                                                                          \
+    static constexpr auto kK = cute::SM90::GMMA::Major::K, kMN = cute::SM90::GMMA::Major::MN; \
+    using Scores = cute::SM90::GMMA::MMA_64x##N##x16_F32##TYPES##_SS<kK, kK>;                 \
+    using Values = cute::SM90::GMMA::MMA_64x##N##x16_F32##TYPES##_RS<kK, kMN>;                \
+  }
+FDOPS_MMA(half, F16F16, 64);
+FDOPS_MMA(half, F16F16, 128);
+FDOPS_MMA(half, F16F16, 256);
+FDOPS_MMA(nv_bfloat16, BF16BF16, 64);
+FDOPS_MMA(nv_bfloat16, BF16BF16, 128);
+FDOPS_MMA(nv_bfloat16, BF16BF16, 256);
+#undef FDOPS_MMA
+
+// Where a consumer warp's 16 rows go. Lanes i and i + 16 know row i.
+struct Destination {
+  int output = -1;  // in [tokens * heads]; negative past the tile's last row
+  int head = 0;
+
+  __device__ void set(const Job& p, const RowTile& tile, int warp_row) {
+    const int row = warp_row + threadIdx.x % 16;
+    output = row < tile.count ? tile.output(p, row) : -1, head = tile.head(p, row);
+  }
+};
+
+// Goes through shared memory a slab at a time, so that every store is 16 bytes of a whole 128-byte line.
+template <typename T, int kDim>
+__device__ void write_rows(const Job& p, const float (&values)[kDim / 2], const Softmax& softmax, const Destination& to,
+                           char* staging) {
+  const int lane = threadIdx.x % 32;
+  float factor[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int row = lane / 4 + 8 * r, output = __shfl_sync(kAllLanes, to.output, row);
+    factor[r] =
+        softmax.total(r).finish(p, 0, __shfl_sync(kAllLanes, to.head, row), output, lane % 4 == 0 && output >= 0);
+  }
+#pragma unroll
+  for (int slab = 0; slab < kDim / 64; ++slab) {
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < 8; chunk += 2) {
+      const auto pair = [&, v = values + 32 * slab + 4 * chunk](int i) {
+        return pack_pair<T>(v[2 * i] * factor[i % 2], v[2 * i + 1] * factor[i % 2]);
+      };
+      char* row = staging + advance_chunks(swizzled<128>(lane % 16, lane / 16), chunk);
+      cute::SM90_U32x4_STSM_N::copy(pair(0), pair(1), pair(2), pair(3), *reinterpret_cast<cute::uint128_t*>(row));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * i + lane / 8, output = __shfl_sync(kAllLanes, to.output, row);
+      const uint4 bits = *reinterpret_cast<const uint4*>(staging + swizzled<128>(row, lane % 8));
+      if (output >= 0) static_cast<uint4*>(p.out)[int64_t{output} * (kDim / 8) + 8 * slab + lane % 8] = bits;
+    }
+  }
+}
+
+template <typename T, int kDim>
+class Consumer {
+  using S = Shared<kDim>;
+  using NamedBarrier = cutlass::arch::NamedBarrier;
+
+ public:
+  __device__ Consumer(const Job& p, S& shared)
+      : p_(p), shared_(shared), scale_(p), warp_(__shfl_sync(kAllLanes, threadIdx.x / 32 - 8, 0)) {}
+
+  __device__ void run() {
+    // Named barrier w lets warpgroup w issue its MMAs.
+    if (warp_ >= 4) NamedBarrier::arrive(32 * kConsumerWarps, 0);
+    int tile_key = 0, first_key = 0, plain_key = 0;
+    for (bool new_tile = true;;) {
+      const RowTile& tile = shared_.tiles[q_turn_.count % S::kTiles];
+      if (new_tile) q_turn_.wait_full(shared_.q_full);
+      const bool has_keys = tile.count > 0, has_values = k_turn_.count > 0;
+      issue(has_keys, has_values);
+
+      const Softmax last_tile = softmax_;
+      if (new_tile && has_keys) {
+        softmax_ = {};
+        visible_.set(p_, tile, 16 * warp_);
+        tile_key = (tile.end_key(p_) - 1) & -S::kKeys, first_key = tile.first_key(p_);
+        plain_key = p_.softcap > 0 ? INT32_MAX : tile.sequence.first_key(p_, tile.row(p_, tile.count - 1));
+        plain_end_ = tile.sequence.end_key(p_, tile.row(p_, 0));
+      }
+      await_scores(has_keys, tile_key <= first_key);
+      if (has_keys) {
+        scale_.cap(scores_);
+        visible_.mask(scores_, tile_key);
+        softmax_.update(scores_, scale_);
+      }
+      await_values(has_values);
+      if (new_tile) {
+        if (has_values) write_rows<T, kDim>(p_, values_, last_tile, destination_, shared_.out[warp_]);
+        if (!has_keys) return;
+        destination_.set(p_, tile, 16 * warp_);
+        accumulates_ = false;
+      } else {
+        softmax_.correct(values_);
+      }
+
+      // The steps whose keys every row sees, in a loop with nothing else in it.
+      while (tile_key - S::kKeys >= plain_key && tile_key <= plain_end_) {
+        tile_key -= S::kKeys;
+        issue(true, true);
+        await_scores(true, tile_key <= first_key);
+        softmax_.update(scores_, scale_);
+        await_values(true);
+        softmax_.correct(values_);
+      }
+      new_tile = tile_key <= first_key;
+      tile_key -= S::kKeys;
+      q_turn_.count += new_tile;
+    }
+  }
+
+ private:
+  // A step multiplies this Q K and the last step's P V. So the first P V and the last Q K are of nothing, and unused.
+  __device__ void issue(bool has_keys, bool has_values) {
+    const int warpgroup = warp_ / 4;
+    const uint64_t q = wgmma_descriptor(shared_.q[q_turn_.index()][0] + warpgroup * 64 * 128);
+    const uint64_t k = wgmma_descriptor(shared_.k[k_turn_.index()]);
+    const uint64_t v = wgmma_descriptor(shared_.v[v_turn_.index()], S::kKeys * 128);
+    if (has_keys) k_turn_.wait_full(shared_.k_full);
+    NamedBarrier::sync(32 * kConsumerWarps, warpgroup);
+    pin_registers(values_), pin_registers(weights_);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      wgmma<typename Mma<T, S::kKeys>::Scores>(scores_, i > 0, q + i / 4 * kRows * 8 + i % 4 * 2,
+                                               k + i / 4 * S::kKeys * 8 + i % 4 * 2);
+    }
+    cute::warpgroup_commit_batch();
+    if (has_values) v_turn_.wait_full(shared_.v_full);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < S::kKeys / 16; ++i) {
+      const uint32_t* a = weights_ + 4 * i;
+      wgmma<typename Mma<T, kDim>::Values>(values_, i > 0 || accumulates_, a[0], a[1], a[2], a[3], v + i * 16 * 8);
+    }
+    cute::warpgroup_commit_batch();
+    if (has_keys || warpgroup == 0) NamedBarrier::arrive(32 * kConsumerWarps, 1 - warpgroup);
+    accumulates_ = true;
+  }
+
+  __device__ void await_scores(bool has_keys, bool ends_tile) {
+    cute::warpgroup_wait<1>();
+    pin_registers(scores_);
+    if (has_keys && threadIdx.x % 32 == 0) shared_.k_empty[k_turn_.index()].arrive();
+    if (has_keys && threadIdx.x % 32 == 0 && ends_tile) shared_.q_empty[q_turn_.index()].arrive();
+    ++k_turn_.count;
+  }
+
+  __device__ void await_values(bool has_values) {
+    // This barrier has already passed. Its loop keeps ptxas from moving the wait below ahead of the exponentials.
+    pin_registers(scores_);
+    if (has_values) v_turn_.wait_full(shared_.v_full);
+    cute::warpgroup_wait<0>();
+    pin_registers(values_), pin_registers(weights_);
+    if (has_values && threadIdx.x % 32 == 0) shared_.v_empty[v_turn_.index()].arrive();
+    v_turn_.count += has_values;
+    pack_weights<T>(weights_, scores_);
+  }
+
+  const Job& p_;
+  S& shared_;
+  const ScoreScale scale_;
+  const int warp_;
+  float values_[kDim / 2] = {}, scores_[S::kKeys / 2];
+  uint32_t weights_[S::kKeys / 4] = {};
+  bool accumulates_ = false;
+  int plain_end_ = 0;
+  Softmax softmax_;
+  VisibleKeys visible_;
+  Destination destination_;
+  Turn<S::kQueries> q_turn_;
+  Turn<S::kStages> k_turn_, v_turn_;
+};
+
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kThreads, 1)
+    prefill_sm90(const __grid_constant__ Job p, const __grid_constant__ PrefillQueue queue,
+                 const __grid_constant__ CacheMaps maps) {
+  extern __shared__ __align__(1024) char memory[];
+  using S = Shared<kDim>;
+  S& shared = *reinterpret_cast<S*>(memory);
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&maps.keys), cute::prefetch_tma_descriptor(&maps.values);
+    for (Barrier& barrier : shared.tile_full) barrier.init(1);
+    for (int i = 0; i < S::kQueries; ++i) shared.q_full[i].init(kStagers / 32), shared.q_empty[i].init(kConsumerWarps);
+    for (int i = 0; i < S::kStages; ++i) {
+      shared.k_full[i].init(1), shared.k_empty[i].init(kConsumerWarps);
+      shared.v_full[i].init(1), shared.v_empty[i].init(kConsumerWarps);
+    }
+    shared.tile_wanted.init(kStagers / 32), shared.v_landed.init(1);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (threadIdx.x < 128) {
+    cutlass::arch::warpgroup_reg_dealloc<32>();
+    if (threadIdx.x < 32) copy_keys(p, maps, shared);
+    if (threadIdx.x == 32) take_tiles(p, queue, shared);
+  } else if (threadIdx.x < 256) {
+    cutlass::arch::warpgroup_reg_dealloc<64>();
+    stage_queries<T>(p, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<208>();
+    Consumer<T, kDim>(p, shared).run();
+  }
+}
+
+}  // namespace
+
+void launch_prefill_sm90(const Job& p, const PrefillQueue& queue, void* stream) {
+  with_config(p, [&](auto config) {
+    using C = decltype(config);
+    const auto describe = [&](const void* cache) {
+      const cuuint64_t rows = p.blocks * p.kv_heads * p.block_size;
+      const cuuint32_t box_keys = smaller(p.block_size, kTileKeys<C::kDim>);
+      return tensor_map<2>(CU_TENSOR_MAP_DATA_TYPE_UINT16, cache, {C::kDim, rows}, {2 * C::kDim}, {64, box_keys});
+    };
+    launch(prefill_sm90<typename C::T, C::kDim>, {dim3(device_info().sms), kThreads, sizeof(Shared<C::kDim>)}, stream,
+           p, queue, CacheMaps{describe(p.key_cache), describe(p.value_cache)});
+  });
+}
+
+}  // namespace fdops::cuda

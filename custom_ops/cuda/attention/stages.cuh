@@ -1,0 +1,85 @@
+// The kernels of one attention call, in launch order, and the scratch through which they talk.
+//
+//   append   writes the new K and V, and counts prefill's work      (not when max_query_len is 1: decode appends)
+//   prefill  attends the sequences with more than kMaxDecodeRows    (not when max_query_len rules them out)
+//   decode   attends the others, leaving partial results where it split a unit between CTAs
+//   finish   merges those, zeroes the padding, and turns sequences with bad metadata into NaN
+//
+// So the first three need only stay in bounds on bad metadata. Each lets the next start only once append, and all
+// that came before the call, is complete. Hence decode runs beside prefill's tail, and finish reads metadata early.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/attention_schedule.h"
+#include "cuda/common/ampere.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/pairs.cuh"
+
+namespace fdops::cuda {
+
+struct PrefillQueue {
+  int32_t* taken;    // items handed out, beyond each CTA's first two
+  int32_t* offsets;  // [batch + 1]: running sum of the sequences' items
+  int tile_rows;     // 0: there is no prefill
+
+  // A CTA's n-th tile, which has no rows once the queue is empty. The first two are fixed, long paired with short.
+  __device__ RowTile take(const Job& p, int n) const {
+    const int cta = blockIdx.x, item = n == 0 ? cta : 2 * gridDim.x + (n == 1 ? -1 - cta : atomicAdd(taken, 1));
+    if (item >= offsets[p.batch]) return {};
+    const int b = find_owner(offsets, p.batch, item);
+    return prefill_item(p, read_sequence(p, b), item - offsets[b], tile_rows);
+  }
+};
+
+// A CTA leaves at most two partial results: piece 0 for a unit that began before its share, piece 1 for a unit that
+// begins within it and goes on.
+struct DecodePartials {
+  float* values;  // [ctas, 2, rows, head_dim], not yet divided by the sum
+  float2* stats;  // [ctas, 2, rows]: maximum and sum
+  int ctas, rows;
+
+  __device__ int index(int cta, bool begins_unit, int row) const { return (cta * 2 + begins_unit) * rows + row; }
+};
+
+void launch_append(const Job& p, const PrefillQueue& queue, void* stream);
+void launch_prefill_sm80(const Job& p, const PrefillQueue& queue, void* stream);
+void launch_prefill_sm90(const Job& p, const PrefillQueue& queue, void* stream);
+void launch_decode(const Job& p, const DecodePartials& partials, void* stream);
+void launch_finish(const Job& p, const DecodePartials& partials, void* stream);
+
+constexpr int kSm90PrefillRows = 128;
+constexpr int sm80_prefill_rows(int head_dim) { return head_dim <= 128 ? 128 : 64; }
+
+FDOPS_HOST_DEVICE bool decode_appends(const Job& p) { return p.max_query_len == 1; }
+FDOPS_HOST_DEVICE bool may_prefill(const Job& p) { return p.max_query_len > kMaxDecodeRows; }
+
+// All that a kernel is specialised on. Heads are padded with zeros to kDim.
+template <typename Activation, typename Stored, int kPaddedDim>
+struct Config {
+  using T = Activation;
+  using Cache = Stored;
+  static constexpr int kDim = kPaddedDim;
+  static constexpr bool kQuantized = sizeof(Cache) == 1;
+  using Operand = std::conditional_t<kQuantized, half, T>;  // 8-bit values widen cheaply only to float16
+};
+
+// Calls run(Config<...>{}) with the problem's.
+template <typename Run>
+void with_config(const Job& p, Run run) {
+  const auto with_dim = [&](auto activation, auto stored) {
+    using T = decltype(activation);
+    using Cache = decltype(stored);
+    if (p.head_dim <= 64) return run(Config<T, Cache, 64>{});
+    if (p.head_dim <= 128) return run(Config<T, Cache, 128>{});
+    return run(Config<T, Cache, 256>{});
+  };
+  const auto with_cache = [&](auto activation) {
+    if (p.cache_dtype == FDOPS_FLOAT8_E4M3) return with_dim(activation, __nv_fp8_e4m3{});
+    if (p.cache_dtype == FDOPS_INT8) return with_dim(activation, int8_t{});
+    return with_dim(activation, activation);
+  };
+  p.dtype == FDOPS_FLOAT16 ? with_cache(half{}) : with_cache(nv_bfloat16{});
+}
+
+}  // namespace fdops::cuda

@@ -1,0 +1,182 @@
+// One warp's attention on mma.sync: kRowTiles times 16 rows of Q against kKeys keys at a time, all in shared memory.
+//
+// ldmatrix moves an 8-bit cache as 16-bit elements, which are then widened in registers. That hands a lane four
+// neighbouring dimensions of K where the MMA expects two and two, so Q is stored in the matching order; and it splits
+// V's dimensions into even and odd ones, which for_each_pair undoes.
+#pragma once
+
+#include "cuda/attention/head_slice.cuh"
+#include "cuda/attention/softmax.cuh"
+
+namespace fdops::cuda {
+
+// Bytes kLow and kHigh of a word, as two float16.
+template <typename Cache, int kLow, int kHigh>
+__device__ __forceinline__ uint32_t widen(uint32_t bytes) {
+  half2 pair;
+  if constexpr (std::is_same_v<Cache, int8_t>) {
+    // 0x6400 is 1024, whose last place is 1.
+    const uint32_t biased = __byte_perm(bytes ^ 0x80808080, 0x64, 0x4040 | kHigh << 8 | kLow);
+    pair = __hsub2(reinterpret_cast<const half2&>(biased), __float2half2_rn(1024 + 128));
+  } else {
+#if __CUDA_ARCH__ >= 890
+    const uint32_t ordered = kHigh == kLow + 1 ? bytes : __byte_perm(bytes, 0, 0x3120);
+    pair = __nv_cvt_fp8x2_to_halfraw2(kLow == 0 ? ordered : ordered >> 16, __NV_E4M3);
+#else
+    // Moved into float16's fields, e4m3 is 256 times too small. Its NaN alone carries into the top exponent bit.
+    const uint32_t spread = __byte_perm(bytes, 0, 0x0404 | kHigh << 12 | kLow << 4);
+    const uint32_t size = spread >> 1 & 0x3f803f80;
+    const uint32_t bits = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+    pair = __hmul2(reinterpret_cast<const half2&>(bits), __float2half2_rn(256));
+#endif
+  }
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// Fills q with the tile's rows, normalised and rotated. Called by the whole CTA.
+// With an 8-bit cache each row is scaled by a power of two into float16's range; `factors` undoes that and applies
+// k_scale.
+template <typename C>
+__device__ __forceinline__ void stage_queries(const Job& p, const RowTile& tile, char* q, float* factors) {
+  using Slice = HeadSlice<typename C::T, C::kDim>;
+#pragma unroll 1
+  for (int i = threadIdx.x / Slice::kTeam; i < tile.count; i += blockDim.x / Slice::kTeam) {
+    const int row = tile.row(p, i);
+    const auto* head = head_of<typename C::T>(p.q, tile.sequence.first_row + row, tile.head(p, i));
+    Slice slice(p.rope);
+    slice.prepare(p, slice.load(head, p.head_dim), head, p.q_norm, RopeRow(p, tile.sequence, row));
+    float factor = scale_sign(p);
+    if constexpr (C::kQuantized) {
+      float top = 0;
+#pragma unroll
+      for (float value : slice.x) top = fmaxf(top, fabsf(value));
+      top = slice.across_team(top, [](float a, float b) { return fmaxf(a, b); });
+      const int exponent = max(__float_as_int(top) >> 23, 64) - 8;  // biased; the largest lands in [256, 512)
+      factor *= __int_as_float((254 - exponent) << 23);
+      if (slice.lane == 0) factors[i] = __int_as_float(exponent << 23) * p.k_scale[tile.kv_head];
+    }
+    slice.multiply(factor);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int chunk = slice.chunk[which];
+      const uint4 bits = slice.template pack<typename C::Operand>(which);
+      if constexpr (C::kQuantized) {
+        reinterpret_cast<uint2*>(q + swizzled<2 * C::kDim>(i, chunk & ~1))[chunk % 2] = {bits.x, bits.z};
+        reinterpret_cast<uint2*>(q + swizzled<2 * C::kDim>(i, chunk | 1))[chunk % 2] = {bits.y, bits.w};
+      } else {
+        *reinterpret_cast<uint4*>(q + swizzled<2 * C::kDim>(i, chunk)) = bits;
+      }
+    }
+  }
+}
+
+template <typename C, int kRowTiles, int kKeys>
+struct WarpAttention {
+  using Operand = typename C::Operand;
+  using Cache = typename C::Cache;
+  static constexpr int kQueryBytes = 2 * C::kDim, kKeyBytes = sizeof(Cache) * C::kDim;
+
+  float values[kRowTiles][C::kDim / 2] = {};
+  uint32_t weights[kRowTiles][kKeys / 4];
+  Softmax softmax[kRowTiles];
+  VisibleKeys visible[kRowTiles];
+  ScoreScale scale;
+  int first_row;  // of this warp, in the tile
+
+  __device__ WarpAttention(const Job& p, const RowTile& tile, int first_row) : scale(p), first_row(first_row) {
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) visible[m].set(p, tile, first_row + 16 * m);
+  }
+
+  __device__ int row(int m, int r) const { return first_row + 16 * m + threadIdx.x % 32 / 4 + 8 * r; }
+
+  // weights = softmax(Q K), where `keys` is the shared address of key first_key.
+  __device__ void weigh(uint32_t q, const float* factors, uint32_t keys, int first_key) {
+    const int lane = threadIdx.x % 32;
+    const uint32_t q_lane = swizzled<kQueryBytes>(first_row + lane % 16, lane / 16);
+    const uint32_t k_lane = swizzled<kKeyBytes>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+    constexpr int kSteps = C::kQuantized ? 2 : 1;  // of 16 dimensions, in two chunks of K
+    float scores[kRowTiles][kKeys / 2] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kKeyBytes / 16; chunk += 2) {
+      uint32_t a[kSteps][kRowTiles][4];
+#pragma unroll
+      for (int i = 0; i < kSteps * kRowTiles; ++i) {
+        const int step = i / kRowTiles, m = i % kRowTiles;
+        load_matrices(a[step][m], q + advance_chunks(q_lane, kSteps * chunk + 2 * step) + 16 * m * kQueryBytes);
+      }
+#pragma unroll
+      for (int n = 0; n < kKeys / 16; ++n) {
+        uint32_t b[4];
+        load_matrices(b, keys + advance_chunks(k_lane, chunk) + 16 * n * kKeyBytes);
+#pragma unroll
+        for (int i = 0; i < 2 * kSteps; ++i) {
+          const int step = i / 2, half_n = i % 2;
+          uint32_t b0 = b[2 * half_n], b1 = b[2 * half_n + 1];
+          if constexpr (C::kQuantized) {
+            b0 = widen<Cache, 0, 1>(b[2 * half_n + step]), b1 = widen<Cache, 2, 3>(b[2 * half_n + step]);
+          }
+#pragma unroll
+          for (int m = 0; m < kRowTiles; ++m) mma<Operand>(scores[m] + 8 * n + 4 * half_n, a[step][m], b0, b1);
+        }
+      }
+    }
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      if constexpr (C::kQuantized) {
+        const float factor[] = {factors[row(m, 0)], factors[row(m, 1)]};
+#pragma unroll
+        for (int i = 0; i < kKeys / 2; ++i) scores[m][i] *= factor[i / 2 % 2];
+      }
+      scale.cap(scores[m]);
+      visible[m].mask(scores[m], first_key);
+      softmax[m].update(scores[m], scale);
+      pack_weights<Operand>(weights[m], scores[m]);
+      softmax[m].correct(values[m]);
+    }
+  }
+
+  // values += weights V
+  __device__ void accumulate(uint32_t v) {
+    const int lane = threadIdx.x % 32;
+    const uint32_t v_lane = swizzled<kKeyBytes>(lane % 16, lane / 16);
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) {
+#pragma unroll
+      for (int chunk = 0; chunk < kKeyBytes / 16; chunk += 2) {
+        uint32_t b[4];
+        load_matrices<true>(b, v + advance_chunks(v_lane, chunk) + 16 * k * kKeyBytes);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const auto add = [&](int column_tile, uint32_t b0, uint32_t b1) {
+#pragma unroll
+            for (int m = 0; m < kRowTiles; ++m) mma<Operand>(values[m] + 4 * column_tile, weights[m] + 4 * k, b0, b1);
+          };
+          if constexpr (C::kQuantized) {
+            add(2 * (chunk + i), widen<Cache, 0, 2>(b[2 * i]), widen<Cache, 0, 2>(b[2 * i + 1]));
+            add(2 * (chunk + i) + 1, widen<Cache, 1, 3>(b[2 * i]), widen<Cache, 1, 3>(b[2 * i + 1]));
+          } else {
+            add(chunk + i, b[2 * i], b[2 * i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // Calls use(dim, a, b) with this lane's values for dimensions dim and dim + 1 of row(m, r).
+  template <typename Use>
+  __device__ void for_each_pair(int m, int r, Use use) const {
+    const float* v = values[m] + 2 * r;
+    const int quad_lane = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < C::kDim / 8; ++i) {
+      if constexpr (C::kQuantized) {
+        use(i / 2 * 16 + 4 * quad_lane + i % 2 * 2, v[i / 2 * 8 + i % 2], v[i / 2 * 8 + 4 + i % 2]);
+      } else {
+        use(8 * i + 2 * quad_lane, v[4 * i], v[4 * i + 1]);
+      }
+    }
+  }
+};
+
+}  // namespace fdops::cuda
