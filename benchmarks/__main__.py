@@ -13,7 +13,7 @@ from typing import Any
 
 from . import SKIPPED, Times
 
-SUITES = ["gemm", "gemm_untuned", "elementwise", "decode", "prefill", "mixed", "layer", "cpu"]
+SUITES = ["gemm", "gemm_untuned", "elementwise", "decode", "prefill", "mixed", "attention_costs", "layer", "cpu"]
 
 
 def summarise(label: str, cases: dict[str, Times]) -> None:

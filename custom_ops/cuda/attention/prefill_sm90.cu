@@ -244,10 +244,8 @@ struct Mma;
   }
 FDOPS_MMA(half, F16F16, 64);
 FDOPS_MMA(half, F16F16, 128);
-FDOPS_MMA(half, F16F16, 256);
 FDOPS_MMA(nv_bfloat16, BF16BF16, 64);
 FDOPS_MMA(nv_bfloat16, BF16BF16, 128);
-FDOPS_MMA(nv_bfloat16, BF16BF16, 256);
 #undef FDOPS_MMA
 
 // Where a consumer warp's 16 rows go. Lanes i and i + 16 know row i.
@@ -298,6 +296,7 @@ template <typename T, int kDim>
 class Consumer {
   using S = Shared<kDim>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
+  static constexpr int kN = smaller(kDim, 128);  // ptxas takes no instruction wider than a thread's registers at launch
 
  public:
   __device__ Consumer(const Job& p, S& shared)
@@ -374,7 +373,11 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < S::kKeys / 16; ++i) {
       const uint32_t* a = weights_ + 4 * i;
-      wgmma<typename Mma<T, kDim>::Values>(values_, i > 0 || accumulates_, a[0], a[1], a[2], a[3], v + i * 16 * 8);
+#pragma unroll
+      for (int dim = 0; dim < kDim; dim += kN) {
+        wgmma<typename Mma<T, kN>::Values>(reinterpret_cast<float(&)[kN / 2]>(values_[dim / 2]), i > 0 || accumulates_,
+                                           a[0], a[1], a[2], a[3], v + (dim / 64 * S::kKeys + 16 * i) * 8);
+      }
     }
     cute::warpgroup_commit_batch();
     if (has_keys || warpgroup == 0) NamedBarrier::arrive(32 * kConsumerWarps, 1 - warpgroup);
