@@ -78,7 +78,11 @@ class Cuda:
         cutlass = importlib.util.find_spec("cutlass_library")
         if not cutlass or not cutlass.origin:
             raise SetupError("a CUDA build needs CuTe's headers: pip install -r requirements.txt")
-        root = Path(nvcc).resolve().parents[1]
+        # The nvcc on the path may be a script, so ask it where its toolkit is.
+        steps = subprocess.run([nvcc, "--dryrun", "-x", "cu", "-c", os.devnull], capture_output=True, text=True).stderr
+        if not (top := re.search(r"^#\$ TOP=(.*)", steps, re.MULTILINE)):
+            raise SetupError(f"{nvcc} does not run; set CUDA_HOME to a working CUDA toolkit.\n{steps}")
+        root = Path(top[1]).resolve()
         root = next(root.glob("targets/*-linux"), root)
         self.nvcc = nvcc
         self.cute = Path(cutlass.origin).parent / "source/include"
