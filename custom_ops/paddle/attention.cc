@@ -169,18 +169,32 @@ Tensors block_attn(const Tensor& qkv, Tensor& key_cache, Tensor& value_cache, co
       slots[b] = b < prefills ? prefill_slots[b] : decode_slots[b - prefills];
       params.max_query_len = std::max<int64_t>(params.max_query_len, rows);
     }
+
+    // These take their sizes from the cache and the table. The C interface reports one that has the wrong axes.
+    const Shape cache = key_cache.shape(), table = block_tables.shape();
+    if (cache.size() == 4 && table.size() == 2) {
+      params.rope_table = rope_view(rotary_embs, pos_emb_type, rope_3d, cache[3]);
+      params.k_scale = scale_view(k_scale, "p_kcache_perhead_scale", key_cache);
+      params.v_scale = scale_view(v_scale, "p_vcache_perhead_scale", key_cache);
+      // A GPU could only answer these faults with NaN, but here the values are still on the host.
+      const int64_t longest = std::min(table[1] * cache[2], extent(rotary_embs.shape(), -3));
+      for (int64_t b = 0; b < batch; ++b) {
+        if (slots[b] < 0 || slots[b] >= table[0]) {
+          fail(FDOPS_BAD_VALUE, b < prefills ? "encoder" : "decoder", "_batch_map_cpu must hold slots below ", table[0],
+               ", the rows of block_tables; got ", slots[b]);
+        }
+        if (lengths[b] < offsets[b + 1] - offsets[b] || lengths[b] > longest) {
+          fail(FDOPS_BAD_VALUE, b < prefills ? "encoder_seq_lod_cpu" : "decoder_context_len_cpu",
+               " must give lengths from 1 to ", longest, ", which block_tables and rotary_embs cover; got ",
+               lengths[b]);
+        }
+      }
+    }
+
     const Tensor uploaded = upload(metadata, qkv.place());
     params.query_offsets = view(describe(uploaded), {batch + 1}, {1});
     params.kv_lens = view(params.query_offsets, {batch}, {1}, batch + 1);
     params.slots = view(params.kv_lens, {batch}, {1}, batch);
-
-    // These take their sizes from the cache. The C interface reports one that has the wrong axes.
-    const Shape cache = key_cache.shape();
-    if (cache.size() == 4) {
-      params.rope_table = rope_view(rotary_embs, pos_emb_type, rope_3d, cache[3]);
-      params.k_scale = scale_view(k_scale, "p_kcache_perhead_scale", key_cache);
-      params.v_scale = scale_view(v_scale, "p_vcache_perhead_scale", key_cache);
-    }
     params.interleaved = pos_emb_type != "NEOX";
     Tensor out = allocate(output_shape(qkv.shape(), cache, /*packed=*/true), qkv.dtype(), qkv.place());
     params.out = describe(out);
