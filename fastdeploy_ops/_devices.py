@@ -1,8 +1,12 @@
-"""Choosing a device."""
+"""Choosing a device, and leaving it."""
 
+import atexit
+import contextlib
+import gc
 import warnings
 
 import paddle
+from paddle.device.cuda.graphs import CUDAGraph
 
 from ._library import PLUGIN, build_record, gpu_count, plugin_fits
 
@@ -22,7 +26,7 @@ def best_device() -> str:
     """Returns the fastest device here, for `paddle.set_device`: "gpu", "xpu", "cuda_plugin" or "cpu".
 
     "cuda_plugin" is a GPU under Paddle's CPU wheel. It exists only if fastdeploy_ops was imported before paddle. If a
-    GPU goes unused, a warning says why.
+    GPU goes unused, a warning says why. For `Tensor.to` and `place=`, use the place that `set_device` returns.
     """
     device = next(iter(devices()))
     if device == "cpu" and gpu_count():
@@ -34,3 +38,13 @@ def best_device() -> str:
             remedy = "rebuild with nvcc, and with FDOPS_CUDA_ARCHS unset or naming the GPU"
         warnings.warn(f"fastdeploy_ops is using the CPU. To use this machine's GPU, {remedy}.", stacklevel=2)
     return device
+
+
+@atexit.register
+def _release_graphs() -> None:
+    """Paddle unloads device plugins at exit, just after this runs. Destroying a graph later than that aborts."""
+    if "cuda_plugin" in paddle.device.get_all_custom_device_type():
+        for graph in gc.get_objects():
+            if issubclass(type(graph), CUDAGraph):
+                with contextlib.suppress(AttributeError):  # it has captured nothing
+                    graph.reset()

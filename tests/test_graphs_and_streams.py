@@ -6,10 +6,11 @@ On a device without graphs a replay is a second call, so the same inputs still g
 import unittest
 
 import numpy as np
-from support import DEVICE, each
+from support import DEVICE, each, run_python
 from support.attention import Case, Step, needle
 from support.attention_check import check
 from support.device import (
+    GRAPHS,
     attention_arguments,
     attention_result,
     capture,
@@ -96,6 +97,14 @@ class GraphTest(unittest.TestCase):
             for how, results in (("replay", replay()), ("eager", layer())):
                 for name, got, wanted in zip(("sum", "gemm", "rope"), results, expected, strict=True):
                     assert_same_bits(download(got), wanted, f"{name}, {how} {attempt}, {tokens} tokens")
+
+    @unittest.skipUnless(GRAPHS, "needs CUDA graphs")
+    def test_graph_may_be_alive_at_exit(self):
+        script = (
+            "from support.device import capture, np, ops, upload; x = upload(np.ones((2, 8), np.float32)); "
+            "replay = capture(lambda: ops.quantize_fp8(x)); print(replay()[1].shape[0])"
+        )
+        self.assertEqual(run_python("-c", script).split()[-1], "2")
 
 
 @unittest.skipUnless(DEVICE == "gpu", "only a GPU has streams")
