@@ -7,12 +7,19 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, in_dynamic_mode
+from paddle.base.dygraph.base import in_to_static_mode
+from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 
 from ._library import direct_call
 
 call_directly = direct_call()
 TENSOR_TYPES = (Tensor, paddle.pir.Value)
 DTYPE_NAMES = {paddle.bfloat16: "bfloat16", paddle.float16: "float16", paddle.float32: "float32"}
+# These share their input's memory in eager mode, and copy it in a static graph.
+VIEW_OPS = {
+    *("slice", "strided_slice", "split", "split_with_num", "unbind", "as_strided", "transpose"),
+    *("reshape", "flatten", "squeeze", "unsqueeze", "view_shape", "view_dtype"),
+}
 
 
 class Op:
@@ -39,17 +46,45 @@ class Op:
             self.check(index, tensor)
         if any(tensor is not None and tensor.is_dist() for tensor in tensors):
             return self.sharded(self, tensors, *attributes)
-        return paddle._C_ops._run_custom_op(self.registered_as, *tensors, *attributes)
+        results = paddle._C_ops._run_custom_op(self.registered_as, *tensors, *attributes)
+        if self.written and in_to_static_mode():
+            for index, written in zip(self.written, results[-len(self.written) :], strict=True):
+                _supersede(tensors[index], written)
+        return results
 
     def check(self, index: int, tensor: Any) -> None:
-        """Refuses what Paddle would answer with a segmentation fault or a lost write."""
+        """Refuses what Paddle would answer with a crash or a lost write."""
         if not isinstance(tensor, TENSOR_TYPES) and (tensor is not None or self.required >> index & 1):
             raise wrong_type(self.name, self.inputs[index], "a paddle.Tensor", tensor)
-        if index in self.written and isinstance(tensor, Tensor) and not tensor.is_contiguous():
-            raise ValueError(
-                f"{self.name}: {self.inputs[index]} must be contiguous, because Paddle would write to a copy of a "
-                f"strided view; got shape {list(tensor.shape)} with strides {tensor.strides}"
-            )
+        if index not in self.written:
+            return
+        must = f"{self.name}: {self.inputs[index]} must"
+        if tensor.ndim == 0:
+            raise ValueError(f"{must} have axes; got shape []")
+        if isinstance(tensor, Tensor):
+            if not tensor.is_contiguous():
+                raise ValueError(
+                    f"{must} be contiguous, because Paddle would write to a copy of a strided view; "
+                    f"got shape {list(tensor.shape)} with strides {tensor.strides}"
+                )
+        elif (source := _source(tensor)) in VIEW_OPS:
+            raise ValueError(f"{must} not be a view, of which a static graph would write a copy; got one from {source}")
+
+
+def _source(value: Any) -> str:
+    """The op of a static graph that made a value."""
+    op = value.get_defining_op()
+    if op is None:
+        return ""
+    return _source(op.operand_source(0)) if op.name() == "builtin.split" else op.name().removeprefix("pd_op.")
+
+
+def _supersede(old: Any, new: Any) -> None:
+    """Makes later readers of `old` depend on the write, as `x[i] = y` does. Otherwise jit.save would drop it."""
+    program = paddle.static.default_main_program()
+    # A value from inside a loop or a branch does not exist after it.
+    if isinstance(old, paddle.pir.Value) and new.get_defining_op().get_parent_block() == program.global_block():
+        _global_inplace_map.add(program, old, new)
 
 
 def wrong_type(op: str, argument: str, expected: str, value: object) -> TypeError:
