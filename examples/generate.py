@@ -7,6 +7,7 @@ With Paddle's CPU wheel on a GPU, Paddle's own ops still run on the host. The la
 
 import argparse
 import json
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -246,6 +247,7 @@ def main() -> None:
     if min(args.max_tokens, args.chunk) < 1 or not all(args.prompts):
         parser.error("--max-tokens and --chunk must be positive, and no prompt may be empty")
 
+    logging.disable(logging.INFO)  # importing Paddle turns on every library's chatter
     paddle.set_device(args.device or ops.best_device())
     try:
         folder = fetch(args.model)
