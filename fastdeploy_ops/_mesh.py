@@ -4,6 +4,7 @@ A rule names the axes along which its op can be split, as einsum does, and axes 
 done in Python, because Paddle's C++ rules crash on an absent optional input, and cannot refuse a placement.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ class Split:
                 self.refuse(f"all DistTensors must be on one mesh; got {self.mesh} and {other}")
         if dist.get_rank() not in self.mesh.process_ids:
             self.refuse(f"rank {dist.get_rank()} must be in the tensors' mesh; got {self.mesh}")
-        self.coordinates = np.argwhere(self.mesh.mesh == dist.get_rank())[0].tolist()
+        position = self.mesh.process_ids.index(dist.get_rank())
+        self.coordinates = [int(index) for index in np.unravel_index(position, self.mesh.shape)]
         self.mesh_dims: dict[str, int] = {}
         self.sizes: dict[str, int] = {}
 
@@ -78,18 +80,26 @@ class Split:
         part = [slice(None)] * tensor.ndim
         for axis, name in axes.items():
             ranks, rank = self.mesh.shape[self.mesh_dims[name]], self.coordinates[self.mesh_dims[name]]
-            step = -(-tensor.shape[axis] // ranks)
+            step = math.ceil(tensor.shape[axis] / ranks)
             part[axis] = slice(rank * step, (rank + 1) * step)
         whole = _to_local(tensor) if given else tensor
         return whole[tuple(part)] if axes else whole
 
     def reshard(self, argument: str, tensor: Tensor, placements: list[dist.Placement]) -> Tensor:
+        obstacle = ""
         if tensor.place.is_cpu_place() and tensor.element_size() < 4:
-            self.refuse(
-                f"{argument} must be placed {placements}, since Paddle cannot reshard {tensor.dtype} on the CPU; "
-                f"got {tensor.placements}"
-            )
+            obstacle = f"{tensor.dtype} on the CPU"
+        elif 0 in tensor.shape or self.leaves_a_rank_nothing(tensor):  # that rank would crash
+            obstacle = "a tensor of which some rank has an empty part"
+        if obstacle:
+            reason = f"since Paddle cannot reshard {obstacle}"
+            self.refuse(f"{argument} must be placed {placements}, {reason}; got {tensor.placements}")
         return dist.reshard(tensor, self.mesh, placements)
+
+    def leaves_a_rank_nothing(self, tensor: Tensor) -> bool:
+        splits = zip(tensor.placements, self.mesh.shape, strict=True)
+        sizes = [(tensor.shape[placement.get_dim()], ranks) for placement, ranks in splits if placement.is_shard()]
+        return any(math.ceil(size / ranks) * (ranks - 1) >= size for size, ranks in sizes)
 
     def run(self, axes: Sequence[Axes], attributes: Sequence[object]) -> list[Tensor]:
         """The op on this rank's parts. Inputs past the end of `axes` are replicated."""
