@@ -94,12 +94,12 @@ __device__ __forceinline__ void compute_span(const QuantizeProblem& p, int64_t f
 // Rounds to nearest even, saturates and keeps NaN.
 template <int kWidth>
 __device__ __forceinline__ void store_e4m3(uint8_t* to, const float (&values)[kWidth]) {
-  if constexpr (kWidth == 1) {
-    *to = __nv_fp8_e4m3(values[0]).__x;
-  } else {
-    *reinterpret_cast<uint2*>(to) = {__nv_fp8x4_e4m3(float4{values[0], values[1], values[2], values[3]}).__x,
-                                     __nv_fp8x4_e4m3(float4{values[4], values[5], values[6], values[7]}).__x};
-  }
+  const auto four = [&](int i) {
+    return __nv_fp8x4_e4m3(float4{values[i], values[i + 1], values[i + 2], values[i + 3]}).__x;
+  };
+  if constexpr (kWidth == 1) *to = __nv_fp8_e4m3(values[0]).__x;
+  if constexpr (kWidth == 4) *reinterpret_cast<uint32_t*>(to) = four(0);
+  if constexpr (kWidth == 8) *reinterpret_cast<uint2*>(to) = {four(0), four(4)};
 }
 
 // A thread holds kRuns runs of kWidth columns. With more than one run, the row must fit in one span.
@@ -159,10 +159,10 @@ void launch_kind(const QuantizeProblem& p, void* stream) {
           std::clamp<int64_t>(ceil_div<int64_t>(p.columns, 32 * columns_per_thread), 1, kMaxThreads / 32);
       launch(kernel, {dim3(p.rows), dim3(32 * warps)}, stream, p);
     };
-    constexpr int kRuns = kKind == Kind::kRmsNorm || sizeof(T) == 4 ? 2 : 4;  // what 64 registers hold
+    constexpr int kWidth = 16 / sizeof(T), kRuns = kKind == Kind::kRmsNorm ? 2 : 4;  // what 64 registers hold
     if (!vectors) return run(quantize_kernel<kKind, T, 1, 1>, 1);
-    if (p.columns > kMaxThreads * kRuns * 8) return run(quantize_kernel<kKind, T, 1, 8>, 8);
-    run(quantize_kernel<kKind, T, kRuns, 8>, kRuns * 8);
+    if (p.columns > kMaxThreads * kRuns * kWidth) return run(quantize_kernel<kKind, T, 1, kWidth>, kWidth);
+    run(quantize_kernel<kKind, T, kRuns, kWidth>, kRuns * kWidth);
   });
 }
 

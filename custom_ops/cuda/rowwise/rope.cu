@@ -26,8 +26,14 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeProblem p) {
   for (int64_t head = (blockIdx.y * blockDim.y + threadIdx.y) * kHeadsPerThread; head < p.heads;
        head += gridDim.y * blockDim.y * kHeadsPerThread) {
     for (int64_t pair = threadIdx.x * kWidth; 2 * pair < p.head_dim; pair += blockDim.x * kWidth) {
-      const bool rotates = 2 * pair < p.table.rotary_dim, halves = rotates && !p.table.interleaved;
-      const int64_t first = halves ? pair : 2 * pair, second = first + (halves ? p.table.rotary_dim / 2 : kWidth);
+      // Neighbouring threads take neighbouring runs, so that each access fills whole sectors. With interleaved pairs a
+      // vector holds whole pairs by itself; single elements must be neighbours instead.
+      const int pairs = p.table.rotary_dim / 2;
+      const bool rotates = pair < pairs, adjacent = kWidth == 1 && p.table.interleaved;
+      const int64_t first = adjacent ? 2 * pair : rotates ? pair : pair + pairs;
+      const int64_t second = first + (adjacent  ? 1
+                                      : rotates ? pairs
+                                                : ceil_div<int64_t>(p.head_dim - 2 * pairs, 2 * kWidth) * kWidth);
       const bool has_second = second < p.head_dim;
       Vector<T, kWidth> firsts[kHeadsPerThread], seconds[kHeadsPerThread];
 #pragma unroll
@@ -43,8 +49,17 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeProblem p) {
           firsts[i / kWidth].elements[i % kWidth] = seconds[i / kWidth].elements[i % kWidth] = T(NAN);
         }
       } else if (rotates) {
-        const int64_t angle = position * p.table.position_stride + pair;
-        const auto cosines = load_vector<kWidth>(p.table.cos + angle), sines = load_vector<kWidth>(p.table.sin + angle);
+        // The angles of the two runs' pairs, in order.
+        const auto load_angles = [&](const float* table) {
+          const float* row = table + position * p.table.position_stride;
+          Vector<float, kWidth> angles;
+          constexpr int kRun = (kWidth + 1) / 2;
+          auto* runs = reinterpret_cast<Vector<float, kRun>*>(&angles);
+          runs[0] = load_vector<kRun>(row + (p.table.interleaved ? first / 2 : pair));
+          if (kWidth > 1) runs[1] = load_vector<kRun>(row + (p.table.interleaved ? second / 2 : pair + kRun));
+          return angles;
+        };
+        const Vector<float, kWidth> cosines = load_angles(p.table.cos), sines = load_angles(p.table.sin);
         const float sign = p.inverse ? -1 : 1;
 #pragma unroll
         for (int h = 0; h < kHeadsPerThread; ++h) {
@@ -56,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeProblem p) {
             b = b * cosines[i] + a * sin;
             a = new_a;
           };
-          if (halves) {
+          if (!p.table.interleaved) {
 #pragma unroll
             for (int i = 0; i < kWidth; ++i) rotate(values[0][i], values[1][i], i);
           } else {

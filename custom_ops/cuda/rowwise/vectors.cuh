@@ -1,4 +1,4 @@
-// Runs of elements that move in 16-byte accesses, or single elements where memory is not aligned for that.
+// Runs of elements that move in wide accesses, or single elements where memory is not aligned for that.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -7,35 +7,29 @@
 namespace fdops::cuda {
 
 template <typename T, int kWidth>
-struct alignas(kWidth == 1 ? sizeof(T) : 16) Vector {
+struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Vector {
   T elements[kWidth];
   __device__ float operator[](int i) const { return static_cast<float>(elements[i]); }
 };
 
+// As raw words, since the 16-bit types would be copied one by one.
+template <typename V>
+__device__ __forceinline__ void copy_vector(void* to, const void* from) {
+  using Word = std::conditional_t<sizeof(V) >= 16, uint4, std::conditional_t<sizeof(V) == 8, uint2, V>>;
+#pragma unroll
+  for (int i = 0; i < sizeof(V) / sizeof(Word); ++i) static_cast<Word*>(to)[i] = static_cast<const Word*>(from)[i];
+}
+
 template <int kWidth, typename T>
 __device__ __forceinline__ Vector<T, kWidth> load_vector(const T* from) {
   Vector<T, kWidth> vector;
-  if constexpr (kWidth == 1) {
-    vector.elements[0] = *from;
-  } else {
-#pragma unroll
-    for (int i = 0; i < sizeof vector / 16; ++i) {
-      reinterpret_cast<uint4*>(&vector)[i] = reinterpret_cast<const uint4*>(from)[i];
-    }
-  }
+  copy_vector<decltype(vector)>(&vector, from);
   return vector;
 }
 
 template <typename T, int kWidth>
 __device__ __forceinline__ void store_vector(T* to, const Vector<T, kWidth>& vector) {
-  if constexpr (kWidth == 1) {
-    *to = vector.elements[0];
-  } else {
-#pragma unroll
-    for (int i = 0; i < sizeof vector / 16; ++i) {
-      reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(&vector)[i];
-    }
-  }
+  copy_vector<Vector<T, kWidth>>(to, &vector);
 }
 
 template <typename T, int kWidth>
