@@ -3,6 +3,7 @@
 import sys
 
 from ._library import register_ops
+from ._tuning_file import load_from_environment
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,11 +22,13 @@ __all__ = [
     "swiglu_fp8",
 ]
 
+# Python imports this file on its way to `python -m fastdeploy_ops`, which must run on a broken install too.
+_AS_COMMAND = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
+
 try:
     register_ops()
 except ImportError:
-    # Python imports this file on its way to `python -m fastdeploy_ops`, which must run on a broken install too.
-    if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)].removeprefix("-m") != __name__:
+    if not _AS_COMMAND:
         raise
 else:
     from ._attention import paged_attention
@@ -35,3 +38,6 @@ else:
     from ._layers import FP8Linear
     from ._rope import rope, rope_
     from ._rope_table import rope_table
+
+    if not _AS_COMMAND:
+        load_from_environment()

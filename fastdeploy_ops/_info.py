@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import __version__
-from ._library import FOLDER, build_record, c_library, gpu_count, register_ops
+from ._library import FOLDER, build_record, call_c, gpu_count, register_ops
 from ._paddle import import_paddle
+from ._tuning_file import load_from_environment
 
 CPU_FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16")
 C_DEVICES = {"cpu": 0, "gpu": 1, "cuda_plugin": 1}
@@ -20,19 +21,12 @@ OPS = (
 )
 
 
-class Status(ctypes.Structure):
-    _fields_ = [("code", ctypes.c_int32), ("message", ctypes.c_char_p)]
-
-
 def backend(device: str) -> str:
     """The kernels that the ops would use on the first device of a kind."""
     if device not in C_DEVICES or os.environ.get("FDOPS_BACKEND") == "composed":
         return "composed"
-    query, name = c_library().fdops_backend, ctypes.c_char_p()
-    query.restype = Status
-    status = query(C_DEVICES[device], 0, ctypes.byref(name))
-    if status.code:
-        raise RuntimeError(status.message.decode())
+    name = ctypes.c_char_p()
+    call_c("backend", C_DEVICES[device], 0, ctypes.byref(name))
     return (name.value or b"").decode()
 
 
@@ -45,6 +39,10 @@ def _paddle() -> str:
 def _library() -> str:
     register_ops()
     return "loaded"
+
+
+def _tuned_cards() -> str:
+    return ", ".join(sorted({entry.card for entry in load_from_environment()})) or "none"
 
 
 def _cpu_features() -> str:
@@ -65,7 +63,7 @@ def _devices() -> dict[str, int]:
 def _show(label: str, find: Callable[..., object], *arguments: object) -> bool:
     try:
         text, found = str(find(*arguments)), True
-    except (ImportError, OSError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         text, found = f"PROBLEM: {error}", False
     print(f"{label:<16}{text}")
     return found
@@ -84,6 +82,7 @@ def run() -> int:
         _show("CPU features", _cpu_features),
         _show("NVIDIA GPUs", gpu_count),
         _show("settings", lambda: " ".join(settings) or "none"),
+        _show("tuned cards", _tuned_cards),
         _show("devices", lambda: ", ".join(f"{name} ({count})" for name, count in devices.items())),
     ]
     for device in devices:

@@ -17,6 +17,7 @@ from ._paddle import import_paddle
 FOLDER = Path(__file__).resolve().parent / "lib"
 OPS = str(FOLDER / "libfdops_paddle.so")
 PLUGIN = FOLDER / "plugin" / "libfdops_cuda_plugin.so"
+BAD_VALUE = 1  # an fdops_code
 
 
 def build_record() -> dict[str, Any]:
@@ -29,10 +30,22 @@ def build_record() -> dict[str, Any]:
         ) from None
 
 
+class Status(ctypes.Structure):
+    _fields_ = [("code", ctypes.c_int32), ("message", ctypes.c_char_p)]
+
+
 @functools.cache
 def c_library() -> ctypes.CDLL:
     """The C interface. It needs no Paddle."""
     return ctypes.CDLL(str(FOLDER / "libfdops.so"))
+
+
+def call_c(name: str, *arguments: object) -> None:
+    function = getattr(c_library(), f"fdops_{name}")
+    function.restype = Status
+    status = function(*arguments)
+    if status.code:
+        raise (ValueError if status.code == BAD_VALUE else RuntimeError)(status.message.decode().partition(": ")[2])
 
 
 def gpu_count() -> int:

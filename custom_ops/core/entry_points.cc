@@ -3,6 +3,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/gemm_tuning.h"
 #include "core/targets.h"
 
 namespace fdops {
@@ -166,4 +167,32 @@ fdops_status fdops_backend(int32_t device, int32_t device_id, const char** name)
     with_target({known ? static_cast<fdops_device>(device) : FDOPS_OTHER_DEVICE, device_id}, read_settings(), nullptr,
                 [&](auto target) { *name = backend_name(target.backend()); });
   });
+}
+
+fdops_status fdops_card(const char** name, int32_t* sms) {
+  using namespace fdops;
+  return to_status("card", [&] {
+    if (!name || !sms) fail(FDOPS_BAD_VALUE, "name and sms are required; got a null pointer");
+#ifdef FDOPS_WITH_CUDA
+    const Card card = cuda::current_card();
+    *name = card.name, *sms = card.sms;
+#else
+    fail(FDOPS_UNSUPPORTED, "this build has no CUDA kernels; rebuild with FDOPS_CUDA_ARCHS=90a");
+#endif
+  });
+}
+
+fdops_status fdops_gemm_plans(const char* card, int32_t sms, int64_t m, int64_t n, int64_t k, fdops_gemm_plan* plans,
+                              int32_t* count) {
+  using namespace fdops;
+  return to_status("gemm_plans", [&] {
+    if (!card || !plans || !count) fail(FDOPS_BAD_VALUE, "card, plans and count are required; got a null pointer");
+    const std::vector<fdops_gemm_plan> all = gemm_plans_to_time({card, sms}, m, n, k);
+    *count = std::clamp<int32_t>(*count, 0, all.size());
+    std::copy_n(all.begin(), *count, plans);
+  });
+}
+
+fdops_status fdops_set_tuned_gemms(const fdops_tuned_gemm* gemms, int64_t count) {
+  return fdops::to_status("set_tuned_gemms", [&] { fdops::set_tuned_gemms(gemms, count); });
 }

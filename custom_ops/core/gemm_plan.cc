@@ -25,11 +25,11 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   layout.clusters_m = ceil_div<int64_t>(shape.m, plan.tile_m() * plan.cluster_m);
   layout.clusters_n = ceil_div<int64_t>(shape.n, plan.tile_n() * plan.cluster_n);
   layout.band = std::min(2048 / (plan.tile_m() * plan.cluster_m), layout.clusters_m);
-  layout.persistent = shape.tma_output && !plan.swapped && plan.splits == 1 && plan.tile.columns >= 64;
-  layout.ctas = int64_t{layout.clusters_m} * layout.clusters_n * plan.cluster_size();
+  layout.persistent =
+      shape.tma_output && !plan.swapped && plan.splits == 1 && plan.tile.columns >= kGemmMinPersistentColumns;
+  layout.clusters = layout.clusters_m * layout.clusters_n;
   if (layout.persistent) {
-    const int resident = std::max(sms * plan.tile.ctas_per_sm() / plan.cluster_size(), 1) * plan.cluster_size();
-    layout.ctas = std::min<int64_t>(layout.ctas, resident);
+    layout.clusters = std::clamp(sms * plan.tile.ctas_per_sm() / plan.cluster_size(), 1, layout.clusters);
   }
 
   const int stage_bytes = (plan.tile.rows + plan.tile.columns) * kGemmStepK;
@@ -40,17 +40,19 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   layout.staging_offset = layout.stages * stage_bytes;
   layout.control_offset = layout.staging_offset + staging_bytes;
   layout.shared_bytes = layout.control_offset + kGemmControlBytes;
-  layout.prefetch = layout.stages, layout.trigger = 2, layout.hint = 0, layout.staging_blocks = 1;  // KNOB
+  const double step_megabytes = 1e-6 * kGemmStepK * shape.n * plan.splits;
+  layout.streams_weights = layout.clusters_m == 1;
+  layout.prefetch_steps = plan.tile.ctas_per_sm() == 2 ? std::min(4 / step_megabytes + .5, 16.) : 0;
+  layout.early_steps = 2 / step_megabytes + .5;
   return layout;
 }
 
-bool is_valid(const GemmPlan& plan, const GemmShape& shape) {
-  const auto is_tile = [&](GemmTile tile) { return tile.rows == plan.tile.rows && tile.columns == plan.tile.columns; };
+bool is_valid(const GemmPlan& plan, int64_t k) {
   const auto is_one_or_two = [](int count) { return count == 1 || count == 2; };
-  return std::any_of(std::begin(kGemmTiles), std::end(kGemmTiles), is_tile) && is_one_or_two(plan.cluster_m) &&
+  return std::count(std::begin(kGemmTiles), std::end(kGemmTiles), plan.tile) && is_one_or_two(plan.cluster_m) &&
          is_one_or_two(plan.cluster_n) && plan.splits >= 1 &&
          plan.splits <= kGemmMaxCluster / (plan.cluster_m * plan.cluster_n) &&
-         plan.splits <= ceil_div<int64_t>(shape.k, kGemmStepK);
+         plan.splits <= ceil_div<int64_t>(k, kGemmStepK);
 }
 
 namespace {
@@ -60,13 +62,13 @@ void for_each_candidate(const GemmShape& shape, int sms, Visit visit) {
   for (const GemmTile tile : kGemmTiles) {
     for (const bool swapped : {false, true}) {
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        for (const int pairing : {0, 1, 2, 3}) {
+        for (const int pairing : {0, 1, 2}) {
           const GemmPlan plan{tile, swapped, 1 + pairing % 2, 1 + pairing / 2, splits};
           const int64_t tiles_m = ceil_div<int64_t>(shape.m, plan.tile_m());
           const int64_t tiles_n = ceil_div<int64_t>(shape.n, plan.tile_n());
           if (tiles_m < plan.cluster_m || tiles_n < plan.cluster_n) continue;
           if (splits > 1 && tiles_m * tiles_n * splits > 2 * sms) continue;
-          if (is_valid(plan, shape)) visit(plan, estimated_microseconds(plan, shape, sms));
+          if (is_valid(plan, shape.k)) visit(plan, estimated_microseconds(plan, shape, sms));
         }
       }
     }

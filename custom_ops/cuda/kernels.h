@@ -2,6 +2,7 @@
 // Every function works on the current device, and none is called for an empty output.
 #pragma once
 
+#include "core/gemm_tuning.h"
 #include "core/problems.h"
 
 namespace fdops::cuda {
@@ -14,6 +15,7 @@ enum class Backend {
 // The best backend that this build has for the current device. Throws, saying how to rebuild, if it has none.
 Backend best_backend();
 int current_device();
+Card current_card();
 
 // Waits for the stream and copies to the host. Only FDOPS_CHECK uses it. Throws during graph capture.
 void download(void* to, const void* from, int64_t bytes, void* stream);

@@ -163,6 +163,31 @@ FDOPS_API fdops_status fdops_fp8_gemm_scratch(const fdops_fp8_gemm_params* param
 /* The kernels that a call on this device would use now: "scalar", "avx2", "avx512", "sm80" or "sm90". */
 FDOPS_API fdops_status fdops_backend(int32_t device, int32_t device_id, const char** name);
 
+/* Tuning the Hopper GEMM (docs/tuning.md). These two structs come in arrays, so they never grow. */
+typedef struct {
+  int32_t tile_m, tile_n;       /* the part of the output that a CTA computes at a time */
+  int32_t swapped;              /* 1: the weights are the tensor cores' left operand */
+  int32_t cluster_m, cluster_n; /* neighbouring tiles that share their loads */
+  int32_t splits;               /* CTAs that share a tile, each with a range of K */
+} fdops_gemm_plan;
+
+typedef struct {
+  const char* card;
+  int64_t first_m, last_m, n, k;
+  fdops_gemm_plan plan;
+} fdops_tuned_gemm;
+
+/* The name of the current CUDA device, and how many multiprocessors it has. */
+FDOPS_API fdops_status fdops_card(const char** name, int32_t* sms);
+
+/* The plans worth timing for a 16-bit output, starting with the one that a call would use now. `count` holds the room
+ * in `plans` on entry, and how many were written on return. It needs no GPU. */
+FDOPS_API fdops_status fdops_gemm_plans(const char* card, int32_t sms, int64_t m, int64_t n, int64_t k,
+                                        fdops_gemm_plan* plans, int32_t* count);
+
+/* Replaces the process's tuned plans. While there are any, a GEMM on a card that has none is an error. */
+FDOPS_API fdops_status fdops_set_tuned_gemms(const fdops_tuned_gemm* gemms, int64_t count);
+
 #ifdef __cplusplus
 }
 #endif

@@ -16,11 +16,11 @@ constexpr int output_box_columns(int columns) { return columns % 64 == 0 ? 64 : 
 // A warp rounds its 16 tokens into its own staging area and leaves them to TMA, so it can start on the next tile.
 template <bool kFloat16, int kCount>
 __device__ __forceinline__ void store_by_tma(const Arguments& args, const float (&sums)[kCount], const Factors& factors,
-                                             uint8_t* staging, Corner corner, int first_row, bool wait) {
+                                             uint8_t* staging, Corner corner, int first_row) {
   constexpr int kColumns = 2 * kCount, kBoxColumns = output_box_columns(kColumns), kBoxBytes = 16 * kBoxColumns * 2;
   const int lane = threadIdx.x % 32;
   const float x_scales[] = {factors.x_scale[first_row + lane / 4], factors.x_scale[first_row + lane / 4 + 8]};
-  if (wait) cute::tma_store_wait<0>();
+  cute::tma_store_wait<0>();
   __syncwarp();
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
@@ -54,11 +54,11 @@ __device__ __forceinline__ void store_by_tma(const Arguments& args, const float 
 // Writes a warp's 16 rows into the CTA's partial sums, which are float32 [token, weight row] whichever way the tile
 // lies.
 template <int kCount>
-__device__ __forceinline__ void write_partials(const Arguments& args, const float (&sums)[kCount], float* partials,
+__device__ __forceinline__ void write_partials(const Schedule& s, const float (&sums)[kCount], float* partials,
                                                int first_row) {
-  const int lane = threadIdx.x % 32, pitch = args.layout.partial_pitch;
+  const int lane = threadIdx.x % 32, pitch = s.partial_pitch;
   const int row = first_row + lane / 4, column = lane % 4 * 2;
-  if (args.plan.swapped) {
+  if (s.swapped) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) partials[(column + i / 4 * 8 + i % 2) * pitch + row + i / 2 % 2 * 8] = sums[i];
   } else {
@@ -94,7 +94,7 @@ __device__ __forceinline__ void store_quad(const Arguments& args, int m, int n, 
   const GemmProblem& problem = args.problem;
   const int64_t index = m * problem.n + n;
   const bool to_float16 = problem.out_dtype == FDOPS_FLOAT16;
-  if (!args.quads_aligned) {
+  if (!args.schedule.quads_aligned) {
 #pragma unroll 1
     for (int i = 0; i < 4 && n + i < problem.n; ++i) {
       store_output(problem, index + i, quad.x);
@@ -113,12 +113,13 @@ __device__ __forceinline__ void store_quad(const Arguments& args, int m, int n, 
 template <int kThreads, int kBatch>
 __device__ __forceinline__ void reduce_and_store(const Arguments& args, const Place& place, const float* partials,
                                                  const Factors& factors, Corner corner) {
-  const GemmPlan& plan = args.plan;
-  const uint32_t quads = plan.tile_n() / 4, stride = kThreads / quads;
-  const int n = threadIdx.x % quads * 4, offset = threadIdx.x / quads;
-  const uint32_t tokens = min(plan.tile_m(), int(args.problem.m));
-  const int begin = tokens * place.split / plan.splits, end = tokens * (place.split + 1) / plan.splits;
-  const int first_rank = place.m + place.n * plan.cluster_m;
+  const Schedule& s = args.schedule;
+  int offset, quad;
+  s.quads(offset, quad, threadIdx.x);
+  const int stride = s.quads.div(kThreads), n = 4 * quad;
+  const int begin = place.split * s.tokens_per_split;
+  const int end = min(begin + s.tokens_per_split, min(s.tile_m, int(args.problem.m)));
+  const int first_rank = blockIdx.y & (place.sharers - 1);
   const float4 scale = *reinterpret_cast<const float4*>(factors.weight_scale + n);
   const float4 bias = *reinterpret_cast<const float4*>(factors.bias + n);
   publish_to_cluster();
@@ -126,13 +127,13 @@ __device__ __forceinline__ void reduce_and_store(const Arguments& args, const Pl
 
   for (int first = begin + offset; first < end; first += kBatch * stride) {
     float4 sums[kBatch] = {};
-    for (int first_split = 0; first_split < plan.splits; first_split += 8 / kBatch) {
+    for (int first_split = 0; first_split < s.splits; first_split += 8 / kBatch) {
       float4 parts[8] = {};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int m = first + i % kBatch * stride, split = first_split + i / kBatch;
-        if (m < end && split < plan.splits) {
-          parts[i] = load_from_rank(partials + m * args.layout.partial_pitch + n, first_rank + split * place.sharers);
+        if (m < end && split < s.splits) {
+          parts[i] = load_from_rank(partials + m * s.partial_pitch + n, first_rank + split * place.sharers);
         }
       }
 #pragma unroll

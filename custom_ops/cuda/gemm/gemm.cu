@@ -49,12 +49,19 @@ bool runs_on_sm90(const GemmProblem& problem, Backend backend) { return backend 
 
 }  // namespace
 
+Card current_card() {
+  const DeviceInfo& info = device_info();
+  return {info.name, info.sms};
+}
+
 int64_t gemm_scratch_bytes(const GemmProblem& problem, Backend backend) {
   return packed_bytes(problem.x, problem.m, problem.k) + packed_bytes(problem.weight, problem.n, problem.k) +
          (runs_on_sm90(problem, backend) ? 0 : gemm_sm80_scratch_bytes(problem));
 }
 
 void gemm(const GemmProblem& given, Backend backend, void* scratch, void* stream) {
+  const Card card = current_card();
+  [[maybe_unused]] const std::optional<GemmPlan> tuned = tuned_gemm_plan(card, given.m, given.n, given.k);
   GemmProblem problem = given;
   auto* rest = static_cast<uint8_t*>(scratch);
   problem.x = packed(given.x, given.m, given.k, rest, stream);
@@ -64,9 +71,9 @@ void gemm(const GemmProblem& given, Backend backend, void* scratch, void* stream
   const bool tma_output =
       problem.out_dtype != FDOPS_FLOAT32 && problem.n % 8 == 0 && is_aligned(problem.out, kAlignment);
   const GemmShape shape{problem.m, problem.n, problem.k, tma_output};
-  const int sms = device_info().sms;
-  const GemmPlan plan = choose_gemm_plan(shape, sms);
-  gemm_sm90(problem, plan, lay_out(plan, shape, sms), stream);
+  const bool as_tuned = tuned && problem.out_dtype != FDOPS_FLOAT32;
+  const GemmPlan plan = as_tuned ? *tuned : choose_gemm_plan(shape, card.sms);
+  gemm_sm90(problem, plan, lay_out(plan, shape, card.sms), stream);
 #endif
 }
 

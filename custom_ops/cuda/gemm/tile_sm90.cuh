@@ -2,6 +2,8 @@
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cutlass/fast_math.h>
+
 #include <algorithm>
 #include <cute/arch/mma_sm90.hpp>
 
@@ -10,13 +12,38 @@
 
 namespace fdops::cuda::gemm90 {
 
-struct Arguments {
-  CUtensorMap x, weight, out;
-  GemmProblem problem;
-  GemmPlan plan;
-  GemmLayout layout;
-  int stage_load_bytes;
+using Divisor = cutlass::FastDivmod;
+
+// How one warp streams one operand.
+struct Feed {
+  uint64_t cache_hint;
+  int offset;      // of its tile in a stage, in bytes
+  int bytes;       // that a stage receives
+  int slice_rows;  // that each of two CTAs loads for both; 0 if a CTA loads its own
+  int prefetch_steps;
+};
+
+// A short GEMM feels every division and every line of constant memory, so the host works out all that it can.
+// A unit is the tiles that one cluster computes at a time.
+struct Schedule {
+  int tile_m, tile_n, last_m, last_n;  // last: where the tile that ends with the output starts
+  int shift_m, shift_n, splits;        // a cluster has 1 << shift tiles along each axis
+  int steps, longer_splits;            // of K for each split; the first few take one more
+  int units, full_band_units;
+  Divisor band_units, band, last_band;
+  int stages, staging_offset, control_offset;
+  int early_steps;  // before its last load, at which a CTA lets the next kernel start
+  bool swapped, persistent;
   bool quads_aligned;  // four outputs from any multiple of four on are in one row and can be stored at once
+  int partial_pitch, tokens_per_split;
+  Divisor quads;  // in a row of a tile
+};
+
+struct Arguments {
+  Schedule schedule;
+  Feed feeds[2];  // the weights', then x's
+  GemmProblem problem;
+  CUtensorMap operands[2], out;
 };
 
 // Shared memory holds the stages (the tile's rows, then its columns, 128 bytes of K each), the staging area of a
@@ -44,26 +71,21 @@ struct Cursor {
   }
 };
 
-// A CTA's place in its cluster. Ranks count tiles along M first, then tiles along N, then ranges of K.
+// A CTA's place in its cluster. The grid is (cluster, rank), and ranks count tiles along M first, then tiles along N,
+// then ranges of K.
 struct Place {
   int m, n, split;
   int sharers;  // CTAs with the same range of K
   int first_step, steps;
-  int first_unit, unit_stride, units;  // a unit is what one cluster computes at a time
 
-  __device__ explicit Place(const Arguments& args) {
-    const GemmPlan& plan = args.plan;
-    const int rank = cute::block_rank_in_cluster();
-    m = rank & (plan.cluster_m - 1);
-    n = rank >> (plan.cluster_m - 1) & (plan.cluster_n - 1);
-    split = rank >> (plan.cluster_m + plan.cluster_n - 2);
-    sharers = plan.cluster_m * plan.cluster_n;
-    const uint32_t all_steps = ceil_div<uint32_t>(args.problem.k, kGemmStepK);
-    first_step = all_steps * split / plan.splits;
-    steps = all_steps * (split + 1) / plan.splits - first_step;
-    first_unit = cute::cluster_id_in_grid().x;
-    unit_stride = cute::cluster_grid_dims().x;
-    units = args.layout.clusters_m * args.layout.clusters_n;
+  __device__ explicit Place(const Schedule& s) {
+    const int rank = blockIdx.y;
+    m = rank & s.shift_m;
+    n = rank >> s.shift_m & s.shift_n;
+    split = rank >> (s.shift_m + s.shift_n);
+    sharers = 1 << (s.shift_m + s.shift_n);
+    first_step = split * s.steps + min(split, s.longer_splits);
+    steps = s.steps + (split < s.longer_splits);
   }
 };
 
@@ -74,15 +96,14 @@ struct Corner {
 // Units go down a band of tokens before they move along N, so the band stays in L2 and each weight is read once for it.
 // A tile that would overhang the output moves back instead, since TMA is slow to fill what is out of bounds. Where
 // tiles then overlap, both write the same bits.
-__device__ __forceinline__ Corner tile_corner(const Arguments& args, const Place& place, uint32_t unit) {
-  const GemmPlan& plan = args.plan;
-  const uint32_t band = args.layout.band, band_units = band * args.layout.clusters_n;
-  const uint32_t band_start = unit / band_units * band, within = unit % band_units;
-  const uint32_t height = min(band, args.layout.clusters_m - band_start);
-  const int tile_m = (band_start + within % height) * plan.cluster_m + place.m;
-  const int tile_n = within / height * plan.cluster_n + place.n;
-  return {max(min(tile_m * plan.tile_m(), int(args.problem.m) - plan.tile_m()), 0),
-          max(min(tile_n * plan.tile_n(), int(args.problem.n) - plan.tile_n()), 0)};
+__device__ __forceinline__ Corner tile_corner(const Schedule& s, const Place& place, int unit) {
+  int band, within, m, n;
+  s.band_units(band, within, unit);
+  const Divisor height = unit < s.full_band_units ? s.band : s.last_band;
+  height(n, m, within);
+  m += band * s.band.divisor;
+  return {min(((m << s.shift_m) + place.m) * s.tile_m, s.last_m),
+          min(((n << s.shift_n) + place.n) * s.tile_n, s.last_n)};
 }
 
 }  // namespace fdops::cuda::gemm90
