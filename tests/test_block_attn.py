@@ -113,6 +113,10 @@ class BlockAttnTest(unittest.TestCase):
         made = ops.get_infer_param(*map(upload, batch.lengths))
         batch.check(**dict(zip(METADATA, (*made[14:], made[11], made[7], made[12], made[8]), strict=True)))
 
+    def test_steps_of_one_shape_do_not_share_lengths(self):
+        for cached in (70, 70, 71, 70):
+            Batch([(0, cached), (0, 9)]).check()
+
     def test_host_metadata_may_be_reused_at_once(self):
         batch = Batch(SLOTS)
         out = ops.block_attn(**batch.arguments)

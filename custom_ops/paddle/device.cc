@@ -1,6 +1,7 @@
 #include "paddle/device.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -67,6 +68,26 @@ Tensor upload(const std::vector<int32_t>& values, const phi::Place& place) {
   Tensor host = allocate(shape, DataType::INT32, phi::CPUPlace());
   std::copy(values.begin(), values.end(), host.data<int32_t>());
   return device_of(place) == FDOPS_CPU ? host : host.copy_to(place, /*blocking=*/true);
+}
+
+Tensor upload_or_reuse(const std::vector<int32_t>& values, const phi::Place& place) {
+  if (device_of(place) != FDOPS_CUDA) return upload(values, place);
+  struct Latest {
+    std::mutex mutex;
+    std::vector<int32_t> values;
+    void* stream = nullptr;
+    Tensor tensor;
+  };
+  static Latest& latest = *new Latest;  // never destroyed, since Paddle's allocators go first at exit
+  void* stream = DeviceScope(place).stream();
+  const std::lock_guard lock(latest.mutex);
+  if (!latest.tensor.defined() || latest.tensor.place() != place || latest.stream != stream ||
+      latest.values != values) {
+    latest.tensor = upload(values, place);
+    latest.stream = stream;
+    latest.values = values;
+  }
+  return latest.tensor;
 }
 
 }  // namespace fdops::ops

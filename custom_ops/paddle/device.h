@@ -26,4 +26,8 @@ void refuse_capture(const phi::Place& place);
 // An int32 tensor of the values. On CUDA the copy is queued on the current stream, and nothing waits for it.
 Tensor upload(const std::vector<int32_t>& values, const phi::Place& place);
 
+// Like upload, for a tensor that will only be read. Every layer of a step sends the same values, so on CUDA the latest
+// copy is kept, and serves again while the values and the stream stay the same.
+Tensor upload_or_reuse(const std::vector<int32_t>& values, const phi::Place& place);
+
 }  // namespace fdops::ops
