@@ -49,7 +49,8 @@ def block_attn(
     tensors = (qkv, key_cache, value_cache, rotary_embs, block_tables, p_kcache_perhead_scale, p_vcache_perhead_scale)
     counts = (enc_batch_tensor, dec_batch_tensor, total_enc_len_tensor)
     lists = (encoder_seq_lod_cpu, encoder_batch_map_cpu, decoder_context_len_cpu, decoder_batch_map_cpu)
-    return BLOCK_ATTN(tensors + counts + lists, pos_emb_type, flag("block_attn", "rope_3d", rope_3d))[0]
+    options = pos_emb_type, flag("block_attn", "rope_3d", rope_3d), not paddle.in_dynamic_mode()
+    return BLOCK_ATTN(tensors + counts + lists, *options)[0]
 
 
 @unified

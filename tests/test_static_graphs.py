@@ -9,8 +9,10 @@ import unittest
 
 import numpy as np
 from support import DEVICE, each, run_python
-from support.device import PLACE, download, ops, paddle, upload, view_of
+from support.attention_check import check
+from support.device import PLACE, attention_result, download, ops, paddle, upload, view_of
 from support.numerics import assert_same_bits, noise
+from test_block_attn import SLOTS, Batch
 
 # isort: split
 from paddle.jit.sot.utils import InnerError, min_graph_size_guard, strict_mode_guard
@@ -54,14 +56,20 @@ class Attention(Model):
 
 
 class AttentionOptions(Attention):
+    SPECS = [*(spec(None, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)), *Attention.SPECS[1:]]
+
     def __init__(self):
         scale, sinks = np.float32([0.03, 0.05]), random(HEADS, dtype="float32")
         super().__init__("int8", scale=scale, sinks=sinks, norm=random(HEAD_DIM))
 
-    def forward(self, qkv, tables, offsets, lengths):
-        heads = qkv.reshape([-1, HEADS + 2 * KV_HEADS, HEAD_DIM]).split([HEADS, KV_HEADS, KV_HEADS], axis=1)
+    @staticmethod
+    def inputs(new, cached):
+        qkv, *metadata = Attention.inputs(new, cached)
+        return *np.split(qkv.reshape(len(qkv), -1, HEAD_DIM), [HEADS, HEADS + KV_HEADS], axis=1), *metadata
+
+    def forward(self, q, k, v, tables, offsets, lengths):
         return ops.paged_attention(
-            heads,
+            (q, k, v),
             self.key_cache,
             self.value_cache,
             tables,
@@ -79,8 +87,6 @@ class AttentionOptions(Attention):
 
 
 class BlockAttn(Attention):
-    SPECS = Attention.SPECS
-
     def __init__(self):
         super().__init__(rotary=random(2, 1, 16, 1, HEAD_DIM // 2, dtype="float32"))
 
@@ -133,9 +139,14 @@ class Fp8(Model):
 class TwoChunks(Attention):
     """The first call is there for its writes alone, which the second reads."""
 
-    def forward(self, qkv, tables, offsets, lengths):
+    SPECS = [*Attention.SPECS, spec(None, dtype="int32")]
+
+    @staticmethod
+    def inputs(new, cached):
+        return *Attention.inputs(new, cached), 2 * np.int32(new) + np.int32(cached)
+
+    def forward(self, qkv, tables, offsets, lengths, longer):
         ops.paged_attention(qkv, self.key_cache, self.value_cache, tables, offsets, lengths)
-        longer = lengths + offsets[1:] - offsets[:-1]
         return [ops.paged_attention(qkv, self.key_cache, self.value_cache, tables, offsets, longer)]
 
 
@@ -161,7 +172,9 @@ class OnlyWrites(Attention):
 
 
 MODELS = {
-    model.__name__: model for model in (Attention, AttentionOptions, BlockAttn, Rope, Fp8, TwoChunks, Loop, OnlyWrites)
+    model.__name__: model
+    for model in (Attention, AttentionOptions, BlockAttn, Rope, Fp8, TwoChunks, Loop, OnlyWrites)
+    if model is not Loop or not PLACE.is_custom_place()  # under the plugin, Paddle's own ops answer on the CPU
 }
 
 
@@ -254,6 +267,13 @@ class StaticGraphTest(unittest.TestCase):
             assert_same_bits(download(got), download(expected), "cache")
 
     @each({"whole_graph": True, "traced": False})
+    def test_block_attn_with_host_tensors_as_inputs(self, full_graph):
+        batch = Batch(SLOTS)
+        with min_graph_size_guard(0):
+            out = static_lambda(lambda arguments: ops.block_attn(**arguments), full_graph)(batch.arguments)
+        check(batch.step, attention_result(batch.arguments, out))
+
+    @each({"whole_graph": True, "traced": False})
     def test_bad_input_raises(self, full_graph):
         x, ids = upload(random(3, 8)), upload(np.int32([1, 1]))
         scalar = upload(np.float32(1))
@@ -298,11 +318,11 @@ class StaticGraphTest(unittest.TestCase):
         """Eager calls with a strided input go through Paddle's dispatcher too."""
         qkv, *metadata = map(upload, Attention.inputs(*STEPS[0]))
         caches = [upload(np.zeros(CACHE, "float16")) for _ in "kv"]
-        x8, scale = ops.quantize_fp8(qkv)
+        (x8, scale), weight = ops.quantize_fp8(qkv), upload(random(qkv.shape[1]))
         calls = {
             "scale": lambda x, empty: ops.quantize_fp8(x, scale=empty)[0],
-            "residual": lambda x, empty: ops.rms_norm_fp8(x, x[0], residual=empty)[0],
-            "bias": lambda x, empty: ops.fp8_gemm(x8, x8, x[:, 0].astype("float32"), scale, bias=empty),
+            "residual": lambda x, empty: ops.rms_norm_fp8(x, weight, residual=empty)[0],
+            "bias": lambda x, empty: ops.fp8_gemm(x8, x8, scale, ops.quantize_fp8(x)[1], bias=empty),
         }
         for name in ("rope_table", "positions", "sinks", "q_norm", "k_norm", "k_scale", "v_scale"):
             calls[name] = lambda x, empty, name=name: ops.paged_attention(x, *caches, *metadata, **{name: empty})
@@ -315,10 +335,12 @@ class StaticGraphTest(unittest.TestCase):
                     static_lambda(call, full_graph=True)(qkv, empty)
 
     def test_tensors_without_axes(self):
+        channel_scale = upload(np.float32([2]))
+
         def dot(x):
             x8, scale = ops.quantize_fp8(x)
-            y8, _ = ops.quantize_fp8(x * 2, scale=scale)
-            return ops.per_channel_fp8_fp8_half_gemm_fused(x8, y8, scale, scale.reshape([1]), output_dtype="float32")
+            y8, _ = ops.quantize_fp8(x, scale=scale)
+            return ops.per_channel_fp8_fp8_half_gemm_fused(x8, y8, scale, channel_scale, output_dtype="float32")
 
         x = upload(random(WIDTH, dtype="float32"))
         assert_same_bits(download(paddle.jit.to_static(dot, full_graph=True)(x)), download(dot(x)))

@@ -75,23 +75,37 @@ DataTypes paged_attention_dtypes(const DataTypes& inputs, const DataTypeLists&, 
   return {inputs[0], DataType::FLOAT32};
 }
 
-// The first `count` values of one of block_attn's host tensors.
-const int32_t* host_values(const Tensor& tensor, const char* name, int64_t count) {
-  const fdops_tensor values = describe(tensor);
-  if (values.dtype != FDOPS_INT32) fail(FDOPS_BAD_TYPE, name, " must be int32; got ", tensor.dtype());
-  if (values.device != FDOPS_CPU) fail(FDOPS_BAD_VALUE, name, " must be on the CPU; got ", tensor.place());
-  if (values.rank != 1 || values.shape[0] < count) {
-    fail(FDOPS_BAD_VALUE, name, " must have one axis of at least ", count, " values; got ", to_string(tensor.shape()));
-  }
-  return static_cast<const int32_t*>(values.data);
-}
+// Reads block_attn's host tensors. A static graph moves all of its inputs to its device, so there they are fetched
+// back.
+class HostReader {
+ public:
+  explicit HostReader(bool in_graph) : in_graph_(in_graph) {}
 
-int64_t host_count(const Tensor& tensor, const char* name) {
-  const int32_t count = *host_values(tensor, name, 1);
-  if (tensor.numel() != 1) fail(FDOPS_BAD_VALUE, name, " must have shape [1]; got ", to_string(tensor.shape()));
-  if (count < 0) fail(FDOPS_BAD_VALUE, name, " must not be negative; got ", count);
-  return count;
-}
+  // The first `count` values. They last as long as the reader and the tensor.
+  const int32_t* values(const Tensor& tensor, const char* name, int64_t count) {
+    const fdops_tensor given = describe(tensor);
+    if (given.dtype != FDOPS_INT32) fail(FDOPS_BAD_TYPE, name, " must be int32; got ", tensor.dtype());
+    if (given.device != FDOPS_CPU && !in_graph_)
+      fail(FDOPS_BAD_VALUE, name, " must be on the CPU; got ", tensor.place());
+    if (given.rank != 1 || given.shape[0] < count) {
+      fail(FDOPS_BAD_VALUE, name, " must have one axis of at least ", count, " values; got ",
+           to_string(tensor.shape()));
+    }
+    if (given.device == FDOPS_CPU || count == 0) return static_cast<const int32_t*>(given.data);
+    return copies_.emplace_back(tensor.copy_to(phi::CPUPlace(), /*blocking=*/true)).data<int32_t>();
+  }
+
+  int64_t count(const Tensor& tensor, const char* name) {
+    const int32_t count = *values(tensor, name, 1);
+    if (tensor.numel() != 1) fail(FDOPS_BAD_VALUE, name, " must have shape [1]; got ", to_string(tensor.shape()));
+    if (count < 0) fail(FDOPS_BAD_VALUE, name, " must not be negative; got ", count);
+    return count;
+  }
+
+ private:
+  bool in_graph_;
+  Tensors copies_;
+};
 
 // FastDeploy's [slots?, 2, 1, positions, 1, width] seen as [slots?, 2, positions, head_dim / 2], with no copy.
 fdops_tensor rope_view(const Tensor& rotary_embs, const std::string& kind, bool per_slot, int64_t head_dim) {
@@ -129,7 +143,7 @@ Tensors block_attn(const Tensor& qkv, Tensor& key_cache, Tensor& value_cache, co
                    const Tensor& block_tables, const OptionalTensor& k_scale, const OptionalTensor& v_scale,
                    const Tensor& enc_batch, const Tensor& dec_batch, const Tensor& total_enc_len,
                    const Tensor& encoder_seq_lod, const Tensor& encoder_batch_map, const Tensor& decoder_context_len,
-                   const Tensor& decoder_batch_map, const std::string& pos_emb_type, bool rope_3d) {
+                   const Tensor& decoder_batch_map, const std::string& pos_emb_type, bool rope_3d, bool in_graph) {
   const auto body = [&]() -> Tensors {
     fdops_paged_attention_params params{};
     params.qkv = describe(qkv);
@@ -138,13 +152,14 @@ Tensors block_attn(const Tensor& qkv, Tensor& key_cache, Tensor& value_cache, co
     params.block_tables = describe(block_tables);
     refuse_capture(qkv.place());
 
-    const int64_t prefills = host_count(enc_batch, "enc_batch_tensor");
-    const int64_t decodes = host_count(dec_batch, "dec_batch_tensor");
-    const int64_t prefill_tokens = host_count(total_enc_len, "total_enc_len_tensor");
-    const int32_t* lod = host_values(encoder_seq_lod, "encoder_seq_lod_cpu", prefills ? prefills + 1 : 0);
-    const int32_t* prefill_slots = host_values(encoder_batch_map, "encoder_batch_map_cpu", prefills);
-    const int32_t* contexts = host_values(decoder_context_len, "decoder_context_len_cpu", decodes);
-    const int32_t* decode_slots = host_values(decoder_batch_map, "decoder_batch_map_cpu", decodes);
+    HostReader host(in_graph);
+    const int64_t prefills = host.count(enc_batch, "enc_batch_tensor");
+    const int64_t decodes = host.count(dec_batch, "dec_batch_tensor");
+    const int64_t prefill_tokens = host.count(total_enc_len, "total_enc_len_tensor");
+    const int32_t* lod = host.values(encoder_seq_lod, "encoder_seq_lod_cpu", prefills ? prefills + 1 : 0);
+    const int32_t* prefill_slots = host.values(encoder_batch_map, "encoder_batch_map_cpu", prefills);
+    const int32_t* contexts = host.values(decoder_context_len, "decoder_context_len_cpu", decodes);
+    const int32_t* decode_slots = host.values(decoder_batch_map, "decoder_batch_map_cpu", decodes);
     if (prefills && (lod[0] != 0 || !std::is_sorted(lod, lod + prefills + 1))) {
       fail(FDOPS_BAD_VALUE, "encoder_seq_lod_cpu must rise from 0; got ", to_string(Shape(lod, lod + prefills + 1)));
     }
@@ -191,7 +206,7 @@ Tensors block_attn(const Tensor& qkv, Tensor& key_cache, Tensor& value_cache, co
       }
     }
 
-    const Tensor uploaded = upload(metadata, qkv.place());
+    const Tensor uploaded = upload_or_reuse(metadata, qkv.place());
     params.query_offsets = view(describe(uploaded), {batch + 1}, {1});
     params.kv_lens = view(params.query_offsets, {batch}, {1}, batch + 1);
     params.slots = view(params.kv_lens, {batch}, {1}, batch);
@@ -234,7 +249,7 @@ PD_BUILD_OP(fdops_block_attn)
     .Inputs({"qkv", "key_cache", "value_cache", "rotary_embs", "block_tables", Optional("k_scale"), Optional("v_scale"),
              "enc_batch", "dec_batch", "total_enc_len", "encoder_seq_lod", "encoder_batch_map", "decoder_context_len",
              "decoder_batch_map"})
-    .Attrs({"pos_emb_type: std::string", "rope_3d: bool"})
+    .Attrs({"pos_emb_type: std::string", "rope_3d: bool", "in_graph: bool"})
     .Outputs({"out", "key_cache_out", "value_cache_out"})
     .SetInplaceMap({{"key_cache", "key_cache_out"}, {"value_cache", "value_cache_out"}})
     .SetKernelFn(PD_KERNEL(fdops::ops::block_attn))
