@@ -15,14 +15,6 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-bool has_bf16() {
-#ifdef FDOPS_EMULATE_BF16
-  return true;
-#else
-  return __builtin_cpu_supports("avx512bf16");
-#endif
-}
-
 }  // namespace
 
 Context choose_context(const Settings& settings) {
@@ -34,7 +26,8 @@ Context choose_context(const Settings& settings) {
          backend_name(best));
   }
   const int threads = settings.threads ? settings.threads : default_threads();
-  if (backend == Backend::kAvx512) return {backend, kAvx512Primitives, has_bf16(), threads};
+  if (backend == Backend::kAvx512)
+    return {backend, kAvx512Primitives, __builtin_cpu_supports("avx512bf16") != 0, threads};
   return {backend, backend == Backend::kAvx2 ? kAvx2Primitives : kScalarPrimitives, false, threads};
 }
 

@@ -7,14 +7,7 @@
 namespace fdops::cpu {
 namespace {
 
-inline Floats dot_pairs(Floats a, Floats b, Floats sum) {
-#ifdef FDOPS_EMULATE_BF16  // a test build, for processors without the instruction
-  sum = fma(floats_of(bits_of(a) & 0xffff0000), floats_of(bits_of(b) & 0xffff0000), sum);
-  return fma(floats_of(bits_of(a) << 16), floats_of(bits_of(b) << 16), sum);
-#else
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#endif
-}
+inline Floats dot_pairs(Floats a, Floats b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 
 }  // namespace
 
