@@ -3,7 +3,7 @@
 import unittest
 
 import numpy as np
-from support import COMPOSED, each
+from support import each
 from support.attention import Case, Step, needle, ramp
 from support.attention_check import ALLOWANCE, check, check_caches
 from support.device import check_attention, download, ops, overwrite, paddle, run_attention, upload, view_of
@@ -61,7 +61,6 @@ class UnusedMemoryTest(unittest.TestCase):
     def test_padding_without_sequences(self):
         check_attention(Case([], padding=4, return_lse=True))
 
-    @unittest.skipIf(COMPOSED, "Paddle's index ops may copy the whole 4 GiB cache")
     def test_offsets_past_32_bits(self):
         # The pages of a cache that nothing touches are never committed, and never cross to the host.
         shape, block = (32770, 8, 64, 128), (8, 64, 128)

@@ -10,7 +10,7 @@ import re
 import unittest
 
 import numpy as np
-from support import CUDA_KERNELS, DEVICE, each
+from support import COMPOSED, CUDA_KERNELS, DEVICE, each
 from support.attention import INT32_MAX, Case, Step
 from support.device import CPU, PLACE, attention_arguments, download, ops, paddle, upload, upload_misaligned, view_of
 from support.fp8 import Gemm
@@ -222,7 +222,8 @@ class BadInputTest(unittest.TestCase):
             views = {"strided": strided(array, place), "misaligned": upload_misaligned(array, place)}
             for kind, view in views.items():
                 with about(f"{name} with {kind} {argument}"):
-                    refused = argument.endswith("_cache") and (kind == "strided" or CUDA_KERNELS)
+                    needs_alignment = CUDA_KERNELS or (COMPOSED and array.itemsize == 1)
+                    refused = argument.endswith("_cache") and (kind == "strided" or needs_alignment)
                     got = self.attempt(name, argument, view)
                     self.assertEqual(got is None, refused)
                     for result, wanted in zip(got or (), expected, strict=bool(got)):
@@ -270,7 +271,7 @@ class BadInputTest(unittest.TestCase):
         with self.assertRaisesRegex(ValueError, f"paged_attention: .*head_dim.*{head_dim}"):
             ops.paged_attention(**attention_arguments(Step(Case([(1, 1)], head_dim=head_dim))))
 
-    @unittest.skipUnless(CUDA_KERNELS, "only the CUDA kernels refuse float32")
+    @unittest.skipIf(DEVICE == "cpu", "only the CPU attends in float32")
     def test_float32_attention_on_a_gpu(self):
         with self.assertRaisesRegex((ValueError, TypeError), "paged_attention: .*float32"):
             ops.paged_attention(**attention_arguments(Step(Case([(1, 1)], dtype="float32"))))

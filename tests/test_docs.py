@@ -10,8 +10,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from support import ROOT, each, run_python
-from support.device import ops
+from support import DEVICE, ROOT, each, run_python
+from support.device import GRAPHS, ops
 
 PAGES = {page.stem: page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -38,6 +38,8 @@ class DocsTest(unittest.TestCase):
 
     @each(pages_with("python"))
     def test_python_examples(self, page):
+        if DEVICE == "gpu" and not GRAPHS and any("CUDAGraph" in block for block in blocks(page, "python")):
+            self.skipTest("these settings rule out graphs")
         script = self.folder / f"{page.stem}_page.py"
         script.write_text("\n".join([*blocks(page, "python"), 'print("reached the end")']), "utf-8")
         self.assertIn("reached the end", run_python(script, folder=self.folder))

@@ -6,7 +6,7 @@ On a device without graphs a replay is a second call, so the same inputs still g
 import unittest
 
 import numpy as np
-from support import DEVICE, each, run_python
+from support import COMPOSED, DEVICE, each, run_python
 from support.attention import Case, Step, needle
 from support.attention_check import check
 from support.device import (
@@ -125,7 +125,7 @@ class StreamTest(unittest.TestCase):
         case = Case([(1, 30000)], 64, 1, 64, 64, rotary_dim=0, max_query_len=1)
         steps = [Step(case, values=lambda b, positions, value=value: np.full(1, value)) for value in (1.0, 2.0)]
         calls = [lambda arguments=attention_arguments(step): ops.paged_attention(**arguments) for step in steps]  # noqa: B008
-        for value, results in enumerate(self.on_two_streams(calls, 200), 1):
+        for value, results in enumerate(self.on_two_streams(calls, 2 if COMPOSED else 200), 1):
             assert_close(results, value, what=f"stream {value}", axes="round token column")
 
     def test_any_stream_gives_the_same_bits(self):

@@ -36,10 +36,7 @@ void require_well_formed(const char* name, const fdops_tensor& tensor) {
   }
   if (shape.elements() == 0) return;
   if (!tensor.data) fail(FDOPS_BAD_VALUE, name, " of shape ", shape, " must have data; got a null pointer");
-  const int alignment = element_bytes(static_cast<fdops_dtype>(tensor.dtype));
-  if (reinterpret_cast<uintptr_t>(tensor.data) % alignment != 0) {
-    fail(FDOPS_BAD_VALUE, name, " must be aligned to its ", alignment, "-byte elements; got address ", tensor.data);
-  }
+  require_aligned(name, tensor.data, element_bytes(static_cast<fdops_dtype>(tensor.dtype)));
 }
 
 // Each axis must step over everything that the axes of smaller stride cover.

@@ -37,7 +37,12 @@ const char* dtype_name(int dtype);
 struct Extent {
   int64_t begin, end;
 };
-Extent extent(const fdops_tensor& tensor);
+FDOPS_API Extent extent(const fdops_tensor& tensor);
+
+inline void require_aligned(const char* name, const void* data, int bytes, const char* where = "") {
+  if (reinterpret_cast<uintptr_t>(data) % bytes == 0) return;
+  fail(FDOPS_BAD_VALUE, name, " must be aligned to ", bytes, " bytes", where, "; got address ", data);
+}
 
 // One named tensor of a call. The `require` functions throw, naming it, what was expected and what came.
 class Argument {

@@ -1,9 +1,9 @@
-// The C interface. Every op takes one path: read the struct, check it, pick a target, check the metadata, run.
+// The C interface. Every op takes one path: read the struct, check it, pick a target, run on it.
 #include <cstddef>
 #include <cstring>
-#include <type_traits>
 
 #include "core/gemm_tuning.h"
+#include "core/run.h"
 #include "core/targets.h"
 
 namespace fdops {
@@ -45,72 +45,12 @@ Params read_params(const Params* given) {
 }
 
 template <typename Params>
-constexpr bool kHasScratch =
-    std::is_same_v<Params, fdops_paged_attention_params> || std::is_same_v<Params, fdops_fp8_gemm_params>;
-
-void* require_scratch(const fdops_scratch& scratch, int64_t needed) {
-  if (needed == 0) return nullptr;
-  if (!scratch.data || scratch.bytes < needed) {
-    fail(FDOPS_BAD_VALUE, "scratch must have at least ", needed, " bytes; got ", scratch.data ? scratch.bytes : 0);
-  }
-  if (reinterpret_cast<uintptr_t>(scratch.data) % 16 != 0) {
-    fail(FDOPS_BAD_VALUE, "scratch must be aligned to 16 bytes; got address ", scratch.data);
-  }
-  return scratch.data;
-}
-
-template <typename Target>
-Positions on_host(Target& target, Positions positions, int64_t tokens) {
-  return {target.on_host(positions.data, tokens * (positions.is_int64 ? 8 : 4)), positions.is_int64};
-}
-
-template <typename Target>
-void check_metadata_on(Target& target, AttentionProblem p, const Settings& settings) {
-  const auto fetch = [&](const int32_t*& data, int64_t count) {
-    data = static_cast<const int32_t*>(target.on_host(data, count * 4));
-  };
-  fetch(p.block_tables, int64_t{p.table_rows} * p.max_blocks);
-  fetch(p.query_offsets, p.batch + 1);
-  fetch(p.kv_lens, p.batch);
-  fetch(p.slots, p.batch);
-  p.positions = on_host(target, p.positions, p.tokens);
-  check_metadata(p);
-  if (settings.check) check_writes_are_distinct(p);
-}
-
-template <typename Target>
-void check_metadata_on(Target& target, RopeProblem p, const Settings&) {
-  p.positions = on_host(target, p.positions, p.tokens);
-  check_metadata(p);
-}
-
-template <typename Target, typename ProblemWithoutMetadata>
-void check_metadata_on(Target&, const ProblemWithoutMetadata&, const Settings&) {}
-
-// NaN or Inf in any other output of an op shows in `out` too.
-template <typename Target>
-void check_result_on(Target& target, fdops_tensor out) {
-  const Extent bytes = extent(out);
-  const void* lowest = target.on_host(static_cast<char*>(out.data) + bytes.begin, bytes.end - bytes.begin);
-  out.data = const_cast<char*>(static_cast<const char*>(lowest)) - bytes.begin;
-  check_finite("out", out);
-}
-
-template <typename Params>
 fdops_status run(const char* op, const Params* given, void* stream) {
   return to_status(op, [&] {
     const Params params = read_params(given);
     const Settings settings = read_settings();
     const auto call = check(params);
-    with_target(call.device, settings, stream, [&](auto target) {
-      target.require_support(call.problem);
-      if (target.kAlwaysChecksMetadata || settings.check) check_metadata_on(target, call.problem, settings);
-      if (call.empty) return;
-      void* scratch = nullptr;
-      if constexpr (kHasScratch<Params>) scratch = require_scratch(params.scratch, target.scratch_bytes(call.problem));
-      target.run(call.problem, scratch);
-      if (settings.check) check_result_on(target, params.out);
-    });
+    with_target(call.device, settings, stream, [&](auto target) { run_on(target, params, call, settings); });
   });
 }
 

@@ -1,4 +1,4 @@
-// The two places where a checked problem can run, behind the same functions.
+// The targets (see run.h) that the C interface runs on.
 #pragma once
 
 #include <vector>
@@ -12,7 +12,7 @@ namespace fdops {
 
 class CpuTarget {
  public:
-  static constexpr bool kAlwaysChecksMetadata = true;
+  static constexpr bool kReadsMetadataOnHost = true;
 
   explicit CpuTarget(const Settings& settings) : context_(cpu::choose_context(settings)) {}
   Backend backend() const { return context_.backend; }
@@ -37,7 +37,7 @@ class CpuTarget {
 #ifdef FDOPS_WITH_CUDA
 class CudaTarget {
  public:
-  static constexpr bool kAlwaysChecksMetadata = false;
+  static constexpr bool kReadsMetadataOnHost = false;
 
   CudaTarget(const Settings& settings, Device device, void* stream) : stream_(stream) {
     if (const int current = cuda::current_device(); device.id != current) {
@@ -60,9 +60,9 @@ class CudaTarget {
       fail(FDOPS_BAD_TYPE, "qkv must have dtype float16 or bfloat16 on a GPU; got float32");
     }
     const int cache_alignment = p.head_dim * element_bytes(p.cache_dtype) % 16 == 0 ? 16 : 8;
-    require_aligned("key_cache", p.key_cache, cache_alignment);
-    require_aligned("value_cache", p.value_cache, cache_alignment);
-    require_aligned("out", p.out, 16);
+    require_aligned("key_cache", p.key_cache, cache_alignment, " on a GPU");
+    require_aligned("value_cache", p.value_cache, cache_alignment, " on a GPU");
+    require_aligned("out", p.out, 16, " on a GPU");
   }
 
   int64_t scratch_bytes(const AttentionProblem& p) const { return cuda::attention_scratch_bytes(p, backend_); }
@@ -82,12 +82,6 @@ class CudaTarget {
   }
 
  private:
-  static void require_aligned(const char* name, const void* data, int bytes) {
-    if (reinterpret_cast<uintptr_t>(data) % bytes == 0) return;
-    fail(FDOPS_BAD_VALUE, name, " must be aligned to ", bytes, " bytes on a GPU; got address ", data,
-         ". Give a whole tensor, or a slice of whole blocks");
-  }
-
   cuda::Backend backend_;
   void* stream_;
   std::vector<std::vector<int64_t>> copies_;

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "paddle/device.h"
+#include "xpu/target.h"
 
 namespace fdops::ops {
 namespace {
@@ -17,6 +18,7 @@ template <auto kEntry, auto kScratch = nullptr, typename Params>
 void call(Params& params, const phi::Place& place) {
   params.struct_size = sizeof params;
   const DeviceScope device(place);
+  if (composed::serves(place)) return composed::run(params, place);
   Tensor scratch;  // Paddle reuses its memory only for later work on the same stream
   if constexpr (!std::is_null_pointer_v<decltype(kScratch)>) {
     check(kScratch(&params, &params.scratch.bytes));

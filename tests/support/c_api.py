@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
-from . import DEVICE
+from . import COMPOSED, DEVICE
 from .attention import Result
 from .numerics import E4M3, E5M2
 
 OK, BAD_VALUE, BAD_TYPE = 0, 1, 2
 DTYPES = [None, "float32", "float16", "bfloat16", E4M3, E5M2, "int8", "int32", "int64"]
 
-needs_c_interface = unittest.skipIf(DEVICE == "xpu", "the C interface has no XPU kernels")
+needs_c_interface = unittest.skipIf(COMPOSED, "the composed backend needs Paddle, so the C interface lacks it")
 
 
 class Status(ctypes.Structure):

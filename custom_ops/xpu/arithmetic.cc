@@ -1,0 +1,112 @@
+#include "xpu/arithmetic.h"
+
+#include <cfloat>
+#include <cmath>
+
+namespace fdops::composed {
+namespace {
+
+std::vector<float> fp8_values(fdops_dtype dtype) {
+  const bool e4m3 = dtype == FDOPS_FLOAT8_E4M3;
+  const int steps = e4m3 ? 8 : 4, lowest_exponent = e4m3 ? -9 : -16;
+  std::vector<float> values(256);
+  for (int byte = 0; byte < 128; ++byte) {
+    const int exponent = byte / steps, fraction = byte % steps;
+    const int integer = exponent ? (steps + fraction) : fraction;
+    float value = std::ldexp(static_cast<float>(integer), lowest_exponent + std::max(exponent - 1, 0));
+    if (byte >= (e4m3 ? 127 : 124)) value = byte == 124 ? INFINITY : NAN;
+    values[byte] = value;
+    values[byte + 128] = -value;
+  }
+  return values;
+}
+
+// To the nearest integer, ties to even, for sizes under 2^22.
+Tensor rounded(const Tensor& x) { return pd::scale(pd::scale(x, 1, 0x1.8p23f), 1, -0x1.8p23f); }
+
+// A float's bits, as a number. It keeps the sign, and is right to 24 bits.
+Tensor bits_of(const Tensor& x) { return pd::cast(reinterpret(x, DataType::INT32), DataType::FLOAT32); }
+
+Tensor replace_nan(const Memory& memory, const Tensor& x, const Tensor& result, float replacement) {
+  return pd::where(pd::greater_equal(x, x), result, memory.filled(x.shape(), replacement));
+}
+
+// XPU has no shifts, and bit-wise ops for bool alone, so the byte is put together by arithmetic.
+Tensor e4m3_bytes(const Memory& memory, const Tensor& x) {
+  constexpr float kExponentBit = 0x1p23f;
+  const Tensor size = pd::clip(pd::abs(x), 0, 448);
+  // The biased exponent of float32, where 121 is e4m3's lowest. If bits_of rounds it up, so would e4m3.
+  const Tensor whole = pd::cast(pd::scale(bits_of(size), 1 / kExponentBit), DataType::INT32);
+  const Tensor exponent = pd::clip(pd::cast(whole, DataType::FLOAT32), 121, 135);
+  // A step of e4m3 is 2^(exponent - 130).
+  const Tensor inverse_step = pd::cast(pd::scale(exponent, -kExponentBit, 257 * kExponentBit), DataType::INT32);
+  const Tensor steps = rounded(pd::multiply(size, reinterpret(inverse_step, DataType::FLOAT32)));
+  const Tensor sign = pd::scale(pd::clip(bits_of(x), -1, 0), -128);
+  return replace_nan(memory, x, pd::add(pd::add(pd::scale(exponent, 8, -121 * 8), steps), sign), 127);
+}
+
+}  // namespace
+
+Tensor decode(const Memory& memory, const Tensor& stored, fdops_dtype dtype) {
+  if (dtype == FDOPS_FLOAT32) return stored;
+  if (dtype != FDOPS_FLOAT8_E4M3 && dtype != FDOPS_FLOAT8_E5M2) return pd::cast(stored, DataType::FLOAT32);
+  const Tensor bytes = pd::cast(shaped(stored, {-1}), DataType::INT32);
+  return shaped(pd::index_select(memory.upload(fp8_values(dtype)), bytes, 0), stored.shape());
+}
+
+Tensor encode(const Memory& memory, const Tensor& values, fdops_dtype dtype) {
+  if (dtype == FDOPS_FLOAT32) return values;
+  if (element_bytes(dtype) == 2) return pd::cast(values, paddle_dtype(dtype));
+  const Tensor integers = dtype == FDOPS_INT8 ? replace_nan(memory, values, rounded(pd::clip(values, -127, 127)), 0)
+                                              : e4m3_bytes(memory, values);
+  return pd::cast(integers, paddle_dtype(dtype));
+}
+
+Tensor row_max(const Tensor& x) { return pd::max(x, {-1}, /*keepdim=*/true); }
+
+Tensor row_sum(const Tensor& x) {
+  constexpr int64_t kRun = 1024;  // one running sum loses digits over a long row, so that is summed a run at a time
+  Dims shape = x.shape();
+  const int64_t length = shape.back();
+  if (length <= kRun) return pd::sum(x, {-1}, DataType::FLOAT32, /*keepdim=*/true);
+  shape.back() = round_up(length, kRun) - length;
+  const Tensor padded = shape.back() ? pd::concat({x, Memory(x.place()).filled(shape, 0)}, -1) : x;
+  shape.back() = -1;
+  return row_sum(shaped(row_sum(shaped(padded, {-1, kRun})), shape));
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps) {
+  // A row is scaled to about 1 first, so that its squares stay in the range of float32.
+  const Tensor size = pd::clip(row_max(pd::abs(x)), std::max(std::sqrt(eps), FLT_MIN), FLT_MAX);
+  const Tensor unit = pd::divide(x, size);
+  const Tensor unit_eps = pd::divide(pd::divide(pd::scale(size, 0, eps), size), size);
+  const Tensor mean = pd::scale(row_sum(pd::multiply(unit, unit)), 1.0 / static_cast<double>(x.shape().back()));
+  return pd::multiply(pd::divide(unit, pd::sqrt(pd::add(mean, unit_eps))), weight);
+}
+
+Tensor rotate(const Memory& memory, const Tensor& x, const RopeTable& table, const Dims& angles,
+              const Dims& angles_shape, bool inverse) {
+  const int64_t pairs = table.rotary_dim / 2, dim = x.shape().back();
+  const int axis = static_cast<int>(x.shape().size()) - 1;
+  const auto look_up = [&](const float* half) {
+    return shaped(memory.read({half, FDOPS_FLOAT32, angles, pairs, table.pair_stride}), angles_shape);
+  };
+  const Tensor cos = look_up(table.cos), sin = inverse ? pd::scale(look_up(table.sin), -1) : look_up(table.sin);
+  const Dims firsts = progression(0, table.interleaved ? 2 : 1, pairs);
+  const Dims seconds = table.interleaved ? progression(1, 2, pairs) : progression(pairs, 1, pairs);
+  const Tensor a = pd::index_select(x, memory.upload(firsts), axis),
+               b = pd::index_select(x, memory.upload(seconds), axis);
+
+  // Each element of the result is one of x's own, or of the rotated firsts or seconds.
+  const Tensor choices = pd::concat({x, pd::subtract(pd::multiply(a, cos), pd::multiply(b, sin)),
+                                     pd::add(pd::multiply(b, cos), pd::multiply(a, sin))},
+                                    axis);
+  Dims choice = progression(0, 1, dim);
+  for (int64_t i = 0; i < pairs; ++i) {
+    choice[firsts[i]] = dim + i;
+    choice[seconds[i]] = dim + pairs + i;
+  }
+  return pd::index_select(choices, memory.upload(choice), axis);
+}
+
+}  // namespace fdops::composed

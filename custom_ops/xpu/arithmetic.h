@@ -1,0 +1,22 @@
+// The arithmetic that several composed ops share. It is all in float32, along the last axis.
+#pragma once
+
+#include "xpu/memory.h"
+
+namespace fdops::composed {
+
+namespace pd = paddle::experimental;
+
+// Between values and what a tensor of `dtype` stores. XPU has no FP8 type, so FP8 is stored as integers.
+Tensor decode(const Memory& memory, const Tensor& stored, fdops_dtype dtype);
+Tensor encode(const Memory& memory, const Tensor& values, fdops_dtype dtype);
+
+Tensor row_max(const Tensor& x);
+Tensor row_sum(const Tensor& x);
+Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps);
+
+// `angles` holds offsets into the table, and `angles_shape` lays them out to broadcast against x, ending in -1.
+Tensor rotate(const Memory& memory, const Tensor& x, const RopeTable& table, const Dims& angles,
+              const Dims& angles_shape, bool inverse = false);
+
+}  // namespace fdops::composed

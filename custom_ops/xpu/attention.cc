@@ -1,0 +1,219 @@
+// Paged attention, composed: write the new keys and values, then attend by the online softmax, in bounded memory.
+//
+// A piece is some consecutive rows of one sequence. Pieces with as many rows and about as many keys form a batch, whose
+// queries are [piece, kv_head, row * group + head in the group, head_dim], and which meets its keys a chunk at a time.
+#include <tuple>
+
+#include "core/sequence.h"
+#include "xpu/arithmetic.h"
+#include "xpu/target.h"
+
+namespace fdops::composed {
+namespace {
+
+struct Piece {
+  int sequence, first_row, rows;
+  int first_key, keys;  // those that any of its rows sees
+};
+using Batch = std::vector<Piece>;
+
+// Long enough to make an op worth its launch.
+constexpr int kChunkKeys = 512;
+
+class Attention {
+ public:
+  Attention(const AttentionProblem& p, const phi::Place& place) : p_(p), memory_(place), group_(p.heads / p.kv_heads) {}
+
+  void run() const {
+    const int64_t width = int64_t{p_.heads} * p_.head_dim;
+    const int live = p_.query_offsets[p_.batch];
+    Batch tokens;
+    for (int index = 0; index < p_.batch; ++index) {
+      for (int row = 0; row < Sequence(p_, index).rows; ++row) tokens.push_back({index, row, 1, 0, 0});
+    }
+    for_chunks(live, int64_t{p_.kv_heads} * p_.head_dim,
+               [&](int64_t first, int64_t count) { append({tokens.begin() + first, tokens.begin() + first + count}); });
+    for (const Batch& batch : batches()) attend(batch);
+    for_chunks(p_.tokens - live, width, [&](int64_t first, int64_t count) {
+      memory_.write({p_.out, p_.dtype, {(live + first) * width}, count * width}, memory_.filled({count * width}, 0));
+      if (!p_.lse) return;
+      memory_.write({p_.lse, FDOPS_FLOAT32, {(live + first) * p_.heads}, count * p_.heads},
+                    memory_.filled({count * p_.heads}, -INFINITY));
+    });
+  }
+
+ private:
+  // The elements of the largest tensor that a piece needs: its queries, its scores or its keys.
+  int64_t elements(int rows, int keys) const {
+    const int64_t chunk = std::min(keys, kChunkKeys), dim = p_.head_dim;
+    return std::max(int64_t{rows} * p_.heads * std::max(chunk, dim), chunk * p_.kv_heads * dim);
+  }
+
+  std::vector<Batch> batches() const {
+    const int most_rows = static_cast<int>(std::clamp<int64_t>(kChunkElements / kChunkKeys / p_.heads, 1, kChunkKeys));
+    std::vector<Piece> pieces;
+    for (int index = 0; index < p_.batch; ++index) {
+      const Sequence s(p_, index);
+      for (int row = 0; row < s.rows; row += most_rows) {
+        const int rows = std::min(most_rows, s.rows - row);
+        pieces.push_back({index, row, rows, s.first_key(row), s.end_key(row + rows - 1) - s.first_key(row)});
+      }
+    }
+    std::stable_sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
+      return std::tie(a.rows, a.keys) > std::tie(b.rows, b.keys);
+    });
+
+    std::vector<Batch> batches;
+    const auto joins = [&](const Batch& batch, const Piece& piece) {
+      const Piece& longest = batch.front();
+      return piece.rows == longest.rows && longest.keys <= std::max<int64_t>(int64_t{2} * piece.keys, kChunkKeys) &&
+             static_cast<int64_t>(batch.size() + 1) * elements(longest.rows, longest.keys) <= kChunkElements;
+    };
+    for (const Piece& piece : pieces) {
+      if (p_.batch_invariant || batches.empty() || !joins(batches.back(), piece)) batches.emplace_back();
+      batches.back().push_back(piece);
+    }
+    return batches;
+  }
+
+  // offset(sequence, row, head) for [piece, kv_head, row, head in the group].
+  template <typename Offset>
+  Dims list_heads(const Batch& batch, int group, Offset offset) const {
+    Dims offsets;
+    for (const Piece& piece : batch) {
+      const Sequence s(p_, piece.sequence);
+      for (int kv_head = 0; kv_head < p_.kv_heads; ++kv_head) {
+        for (int i = 0; i < piece.rows * group; ++i) {
+          offsets.push_back(offset(s, piece.first_row + i / group, kv_head * group + i % group));
+        }
+      }
+    }
+    return offsets;
+  }
+
+  static int64_t size(const Batch& batch) { return static_cast<int64_t>(batch.size()); }
+
+  // Returns [piece, kv_head, row, head in the group, head_dim].
+  Tensor read_heads(const HeadRows& x, const Batch& batch, int group) const {
+    const Dims offsets = list_heads(batch, group, [&](const Sequence& s, int row, int head) {
+      return (s.first_token + row) * x.token_stride + head * x.head_stride;
+    });
+    return shaped(memory_.read({x.data, p_.dtype, offsets, p_.head_dim}),
+                  {size(batch), p_.kv_heads, -1, group, p_.head_dim});
+  }
+
+  // Q or K, normalised and rotated.
+  Tensor prepare(const HeadRows& rows, NormWeight norm, const Batch& batch, int group) const {
+    Tensor x = read_heads(rows, batch, group);
+    if (norm.data) x = rms_norm(x, shaped(memory_.read(norm, p_.dtype, p_.head_dim), {1, 1, 1, 1, -1}), p_.norm_eps);
+    if (!p_.rope.cos) return x;
+    Dims angles;
+    for (const Piece& piece : batch) {
+      const Sequence s(p_, piece.sequence);
+      for (int row = piece.first_row; row < piece.first_row + piece.rows; ++row) {
+        angles.push_back(s.slot * p_.rope.slot_stride + s.position(row) * p_.rope.position_stride);
+      }
+    }
+    return rotate(memory_, x, p_.rope, angles, {size(batch), 1, batch.front().rows, 1, -1});
+  }
+
+  Tensor head_scales(Scales scales) const { return shaped(memory_.read(scales, 0, p_.kv_heads), {1, -1, 1, 1}); }
+
+  void append(const Batch& tokens) const {
+    const Dims slots = list_heads(tokens, 1, [&](const Sequence& s, int row, int kv_head) {
+      return s.cache_row(s.cached() + row, kv_head) * p_.head_dim;
+    });
+    const auto store = [&](void* cache, Tensor x, Scales scales) {
+      if (scales.data) x = pd::divide(shaped(x, {-1, p_.kv_heads, 1, p_.head_dim}), head_scales(scales));
+      memory_.write({cache, p_.cache_dtype, slots, p_.head_dim}, x);
+    };
+    store(p_.key_cache, prepare(p_.k, p_.k_norm, tokens, 1), p_.k_scale);
+    store(p_.value_cache, read_heads(p_.v, tokens, 1), p_.v_scale);
+  }
+
+  // Where [piece, kv_head, key] lies in a cache. A piece that has run out repeats its last key, never an unused slot.
+  Dims list_keys(const Batch& batch, int first, int count) const {
+    Dims offsets;
+    for (const Piece& piece : batch) {
+      const Sequence s(p_, piece.sequence);
+      for (int kv_head = 0; kv_head < p_.kv_heads; ++kv_head) {
+        for (int i = first; i < first + count; ++i) {
+          offsets.push_back(s.cache_row(piece.first_key + std::min(i, piece.keys - 1), kv_head) * p_.head_dim);
+        }
+      }
+    }
+    return offsets;
+  }
+
+  // 1 where a row sees a key and 0 where not, as [piece, 1, row, 1, key]. Undefined if every row sees every key.
+  Tensor visibility(const Batch& batch, int first, int count) const {
+    std::vector<float> seen;
+    for (const Piece& piece : batch) {
+      const Sequence s(p_, piece.sequence);
+      for (int row = piece.first_row; row < piece.first_row + piece.rows; ++row) {
+        const int begin = s.first_key(row) - piece.first_key, end = s.end_key(row) - piece.first_key;
+        for (int i = first; i < first + count; ++i) seen.push_back(i >= begin && i < end);
+      }
+    }
+    if (std::find(seen.begin(), seen.end(), 0) == seen.end()) return {};
+    return shaped(memory_.upload(seen), {size(batch), 1, -1, 1, count});
+  }
+
+  void attend(const Batch& batch) const {
+    const Dims matrices{size(batch), p_.kv_heads, -1, p_.head_dim};
+    Tensor queries = pd::scale(shaped(prepare(p_.q, p_.q_norm, batch, group_), matrices), p_.scale);
+    if (p_.k_scale.data) queries = pd::multiply(queries, head_scales(p_.k_scale));
+
+    // The softmax starts from the sink. Its maximum is finite, so that a row with every key masked so far gets no NaN.
+    const Dims per_query{size(batch), p_.kv_heads, int64_t{batch.front().rows} * group_, 1};
+    Tensor max = memory_.filled(per_query, -FLT_MAX), sum = memory_.filled(per_query, 0), out = sum;
+    if (p_.sinks) {
+      const Dims heads = list_heads(batch, group_, [](const Sequence&, int, int head) { return head; });
+      const Tensor sinks = shaped(memory_.read({p_.sinks, FDOPS_FLOAT32, heads, 1}), per_query);
+      max = pd::maximum(max, sinks);
+      sum = pd::exp(pd::subtract(sinks, max));
+    }
+
+    for (int first = 0; first < batch.front().keys; first += kChunkKeys) {
+      const int count = std::min(kChunkKeys, batch.front().keys - first);
+      const Dims offsets = list_keys(batch, first, count);
+      const auto read = [&](const void* cache) {
+        return shaped(memory_.read({cache, p_.cache_dtype, offsets, p_.head_dim}), matrices);
+      };
+      Tensor scores = pd::matmul(queries, read(p_.key_cache), false, true);
+      if (p_.softcap) scores = pd::scale(pd::tanh(pd::scale(scores, 1 / p_.softcap)), p_.softcap);
+
+      // A hidden key must not raise the maximum. Its weight is zeroed too, as Paddle's exp never quite reaches 0.
+      const Tensor seen = visibility(batch, first, count);
+      const auto by_row = [&](const Tensor& x) { return shaped(x, {size(batch), p_.kv_heads, -1, group_, count}); };
+      if (seen.defined()) scores = shaped(pd::add(by_row(scores), pd::scale(seen, FLT_MAX, -FLT_MAX)), scores.shape());
+      const Tensor new_max = pd::maximum(max, row_max(scores)), keep = pd::exp(pd::subtract(max, new_max));
+      Tensor weights = pd::exp(pd::subtract(scores, new_max));
+      if (seen.defined()) weights = shaped(pd::multiply(by_row(weights), seen), scores.shape());
+      max = new_max;
+      sum = pd::add(pd::multiply(sum, keep), row_sum(weights));
+      out = pd::add(pd::matmul(weights, read(p_.value_cache)), pd::multiply(out, keep));
+    }
+
+    out = pd::divide(out, sum);
+    if (p_.v_scale.data) out = pd::multiply(out, head_scales(p_.v_scale));
+    const auto results = [&](void* data, fdops_dtype dtype, int64_t length) {
+      const auto offset = [&](const Sequence& s, int row, int head) {
+        return ((s.first_token + row) * p_.heads + head) * length;
+      };
+      return Rows{data, dtype, list_heads(batch, group_, offset), length};
+    };
+    memory_.write(results(p_.out, p_.dtype, p_.head_dim), out);
+    if (p_.lse) memory_.write(results(p_.lse, FDOPS_FLOAT32, 1), pd::add(max, pd::log(sum)));
+  }
+
+  const AttentionProblem& p_;
+  const Memory memory_;
+  const int group_;
+};
+
+}  // namespace
+
+void Target::run(const AttentionProblem& p, void*) const { Attention(p, place_).run(); }
+
+}  // namespace fdops::composed

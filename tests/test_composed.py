@@ -1,0 +1,133 @@
+"""What the XPU backend must do beyond the rest of the suite, which meets it under FDOPS_BACKEND=composed."""
+
+import re
+import resource
+import unittest
+
+import numpy as np
+from support import DEVICE, FLOAT_DTYPES, ROOT, each, run_python, settings
+from support.attention import Case, Step
+from support.device import attention_arguments, capturing, check_attention, download, ops, paddle, run_attention, upload
+from support.fp8 import Gemm, check_quantized, check_rms_norm, swiglu
+from support.numerics import E4M3, E5M2, assert_close, assert_rounded, make_rope_table, noise, rotate, wide
+
+# The dtypes that have a P800 kernel, from paddle/phi/backends/xpu/xpu3_op_list.cc. Paddle silently runs any other on
+# the CPU. The 64-bit floats and most types of the arithmetic ops are left out, since nothing here should need them.
+FLOATS = {"float32", "float16", "bfloat16"}
+XPU_KERNELS = {
+    "cast": FLOATS | {"int8", "uint8", "int32", "int64"},
+    "index_select": FLOATS | {"int32", "int64"},
+    "index_put": FLOATS | {"int32", "int64"},
+    "concat": FLOATS | {"int8", "uint8", "int32", "int64"},
+    "tanh": {"float32", "float16"},
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "maximum", "scale", "clip", "abs", "where"), FLOATS),
+    **dict.fromkeys(("greater_equal", "greater_than", "exp", "log", "sqrt", "swiglu"), FLOATS),
+    **dict.fromkeys(("full", "max", "sum", "matmul"), FLOATS),
+}
+
+
+def in_new_process(function, **environment):
+    """The output of a function of this file, with its standard error, on the CPU and the composed backend."""
+    script = f"import os, test_composed; os.dup2(1, 2); test_composed.{function.__name__}()"
+    return run_python("-c", script, FDOPS_BACKEND="composed", FDOPS_TEST_DEVICE="cpu", **environment)
+
+
+def run_gemm(gemm):
+    return download(ops.fp8_gemm(**{name: upload(x) for name, x in gemm.tensors().items()}, out_dtype=gemm.out_dtype))
+
+
+def take_every_path():
+    options = dict(window=100, softcap=5.0, sinks=True, q_norm="float32", k_norm="float32", return_lse=True, padding=1)
+    for dtype in ("bfloat16", "float16"):
+        for cache_dtype in (None, E4M3, "int8"):
+            run_attention(Step(Case([(9, 600), (1, 5), (1, 9)], dtype=dtype, cache_dtype=cache_dtype, **options)))
+    for dtype in FLOAT_DTYPES:
+        x, positions, table = np.ones((2, 2, 2200), dtype), upload(np.int32([1, 0])), upload(make_rope_table(2, 4))
+        ops.rope(upload(x), positions, table)
+        ops.rope_(upload(x)[:, :, ::2], positions, table)
+        ops.quantize_fp8(upload(x), scale=upload(np.float32([2])))
+        ops.rms_norm_fp8(upload(x), upload(x[0, 0]), residual=upload(x))
+        ops.swiglu_fp8(upload(x))
+        for gemm in (Gemm(2, 3, 2051, E4M3, dtype), Gemm(2, 2049, 2052, E5M2, dtype)):
+            run_gemm(gemm)
+
+
+def print_growth(call):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    result = download(call())
+    print("grew by", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024, "MiB")
+    return result
+
+
+def long_prefill():
+    """All its scores would take 4 GiB."""
+    step = Step(Case([(32768, 32768)], 1, 1, 8, dtype="float32"), values=lambda b, positions: positions)
+    arguments, expected = attention_arguments(step), np.arange(32768)[:, None] / 2
+    assert_close(print_growth(lambda: ops.paged_attention(**arguments)), expected, 1e-5 * expected)
+
+
+def long_unaligned_gemm():
+    """Its weight would take 512 MiB in 32 bits."""
+    one, k = np.ones((), E4M3).view(np.int8).item(), 65537
+    x, weight = (paddle.full([rows, k], one, "int8").view(paddle.float8_e4m3fn) for rows in (1, 2048))
+    scale = upload(np.float32([1]))
+    assert_close(print_growth(lambda: ops.fp8_gemm(x, weight, scale, scale, out_dtype="float32")), k)
+
+
+class XpuLimitsTest(unittest.TestCase):
+    def test_uses_only_kernels_that_xpu_has(self):
+        log = in_new_process(take_every_path, GLOG_vmodule="api=6")
+        used = set(re.findall(r"(\w+?)_? API kernel key: \[\w+, [^,]+, (\w+)\]", log))
+        used = {(op, dtype) for op, dtype in used if not op.startswith(("view", "as_strided", "strided_slice"))}
+        self.assertEqual({(op, dtype) for op, dtype in used if dtype not in XPU_KERNELS.get(op, ())}, set())
+        source = "".join(path.read_text("utf-8") for path in ROOT.glob("custom_ops/xpu/*"))
+        self.assertLessEqual(set(re.findall(r"pd::(\w+?)_?\(", source)), {op for op, _ in used}, "a path was not taken")
+
+    @each({"prefill": long_prefill, "gemm": long_unaligned_gemm})
+    def test_memory_is_bounded(self, function):
+        self.assertLess(int(re.search(r"grew by (\d+) MiB", in_new_process(function))[1]), 256)
+
+
+class ChunkTest(unittest.TestCase):
+    """Inputs of more than the 2^22 elements that the backend takes at a time."""
+
+    def setUp(self):
+        composed = settings(FDOPS_BACKEND="composed")
+        composed.start()
+        self.addCleanup(composed.stop)
+
+    def test_attention(self):
+        check_attention(Case([(40, 40)] * 26 + [(1, 3)], 16, 16, 256, padding=1030, return_lse=True))
+
+    def test_gemm(self):
+        for gemm in (Gemm(2049, 2050, 7), Gemm(3, 2050, 4099)):
+            gemm.check(run_gemm(gemm))
+
+    def test_rope(self):
+        x, table = noise(np.random.default_rng(0), (1030, 32, 128), "float16"), make_rope_table(1030, 64)
+        positions = np.arange(1030)[::-1]
+        out = ops.rope(upload(x), upload(positions), upload(table))
+        assert_rounded(download(out), rotate(x, positions, table, False), 0.5)
+
+    def test_quantizing_ops(self):
+        x, residual = noise(np.random.default_rng(0), (2, 1030, 4096), "bfloat16")
+        both = np.hstack([x, residual])
+        check_quantized(*map(download, ops.quantize_fp8(upload(x))), wide(x))
+        check_quantized(*map(download, ops.swiglu_fp8(upload(both))), swiglu(both))
+        results = ops.rms_norm_fp8(upload(x), upload(x[0]), residual=upload(residual))
+        check_rms_norm(*map(download, results), x, x[0], residual)
+
+
+@unittest.skipUnless(DEVICE == "gpu", "only a GPU has graphs")
+class CaptureTest(unittest.TestCase):
+    def test_is_refused(self):
+        x = upload(np.ones((1, 8), np.float32))
+        with capturing():
+            with settings(FDOPS_BACKEND="composed"), self.assertRaisesRegex(ValueError, "composed .*graph"):
+                ops.quantize_fp8(x)
+            with settings(FDOPS_BACKEND="", FDOPS_CHECK="0"):
+                ops.quantize_fp8(x)  # so that the graph is not empty
+
+
+if __name__ == "__main__":
+    unittest.main()
