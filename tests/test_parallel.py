@@ -12,7 +12,7 @@ import fastdeploy_ops as ops
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from support import ROOT, run_python, settings
+from support import COMPOSED, ROOT, run_python, settings
 from support.numerics import assert_close, assert_same_bits, noise
 
 REPLICATED, Shard = dist.Replicate(), dist.Shard
@@ -74,7 +74,10 @@ class OnTwoRanks(unittest.TestCase):
         part = whole(expected)
         if placement.is_shard():
             part = np.array_split(part, 2, placement.get_dim())[dist.get_rank()]
-        assert_same_bits(whole(got._local_value()), part)
+        if COMPOSED and got.dtype == paddle.float32:  # the last bit of Paddle's exp depends on the place in the tensor
+            assert_close(whole(got._local_value()), part, 2.0**-22 * np.abs(part))
+        else:
+            assert_same_bits(whole(got._local_value()), part)
 
     def attend(self, dtype, cache_dtype, **options):
         caches = [random(6, 4, 4, 16, dtype=cache_dtype, seed=seed) for seed in (1, 2)]
