@@ -8,9 +8,13 @@ import numpy as np
 import paddle
 from paddle import Tensor, in_dynamic_mode
 from paddle.base.dygraph.base import in_to_static_mode
-from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 
 from ._library import direct_call
+
+try:
+    from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+except ImportError:  # Paddle 3.2
+    from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
 
 call_directly = direct_call()
 TENSOR_TYPES = (Tensor, paddle.pir.Value)
