@@ -2,15 +2,16 @@
 
 import ctypes
 import os
+import shutil
 import unittest
 
 import numpy as np
-import test_attention_property
 import test_every_kernel
-from support import CUDA_KERNELS, DEVICE, c_api, each, settings
+from support import CUDA_KERNELS, DEVICE, c_api, each, run_python, settings
 from support.attention import Case, Step
 from support.device import check_attention, ops, upload
 from support.fp8 import Gemm
+from support.random_cases import draw_case
 
 BACKENDS = ("sm80", "sm90") if CUDA_KERNELS else ("scalar", "avx2", "avx512")
 
@@ -46,7 +47,7 @@ class OtherBackendsTest(unittest.TestCase):
     def test_random_attention(self, choice):
         self.force(choice[0])
         for index in range(choice[1], choice[1] + 15):
-            check_attention(test_attention_property.draw_case(index))
+            check_attention(draw_case(index))
 
     @each(BACKENDS)
     def test_long_accumulation(self, backend):
@@ -54,6 +55,24 @@ class OtherBackendsTest(unittest.TestCase):
         for m in (2, 70):
             gemm = Gemm(m, 40, 16384, out_dtype="float32", positive=True)
             gemm.check(c_api.run_gemm(gemm))
+
+
+@unittest.skipUnless(DEVICE == "cpu" and not os.environ.get("FDOPS_BACKEND"), "it is about the CPU's own choice")
+@unittest.skipUnless(shutil.which("valgrind"), "needs valgrind")
+class OlderProcessorTest(unittest.TestCase):
+    def test_no_instruction_set_is_baked_in(self):
+        """The processor that valgrind simulates has no AVX-512, and stops at the first such instruction."""
+        script = """
+import ctypes, unittest
+from support import c_api
+name = ctypes.c_char_p()
+c_api.library().fdops_backend(0, 0, ctypes.byref(name))
+print("backend", name.value.decode())
+cases = ["attention_portable", "attention_tuned_128_options", "gemm_portable", "rope", "quantizing_ops_37"]
+unittest.main("test_every_kernel", argv=["", *(f"-k{case}" for case in cases)])
+"""
+        output = run_python("-c", script, launcher=["valgrind", "--quiet", "--tool=none"], OPENBLAS_NUM_THREADS="1")
+        self.assertRegex(output, "backend (avx2|scalar)")
 
 
 class SettingsTest(unittest.TestCase):

@@ -11,6 +11,7 @@ from support.attention_check import check
 from support.c_api import BAD_TYPE, BAD_VALUE, OK, Buffer, call, make_params, needs_c_interface, require_ok
 from support.fp8 import Gemm
 from support.numerics import about, assert_close, assert_rounded, assert_same_bits, make_rope_table, noise, rotate
+from support.random_cases import draw_case
 
 MIXED = Case([(20, 50), (1, 700), (3, 90)], return_lse=True)
 
@@ -38,6 +39,12 @@ print("rotated")
         assert_rounded(after[:, :32, :128], rotate(before[:, :32, :128], positions, table, interleaved), 0.5)
         after[:, :32, :128] = before[:, :32, :128]
         assert_same_bits(after, before, "the gaps in the view")
+
+    @unittest.skipUnless(DEVICE == "cpu", "it is here for the CPU's sanitizers, which run without Paddle")
+    def test_random_attention(self):
+        for step in map(Step, map(draw_case, range(1000, 1040))):
+            with about(step.case):
+                check(step, c_api.run_attention(step))
 
     def test_attention_on_strided_rows(self):
         step = Step(MIXED)

@@ -50,10 +50,10 @@ def settings(**variables):
     return mock.patch.dict(os.environ, variables)
 
 
-def run_python(*arguments, folder=None, **environment):
+def run_python(*arguments, folder=None, launcher=(), **environment):
     """Runs a new interpreter that imports what this one does, and returns its output."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **environment}
-    command = [sys.executable, *map(str, arguments)]
+    command = [*launcher, sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, f"{command} ended with {done.returncode}:\n{done.stdout[-4000:]}{done.stderr[-8000:]}"
     return done.stdout
