@@ -15,6 +15,9 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+// Zen 4 and 5 multiply bfloat16 at twice the rate of float32. Sapphire and Emerald Rapids do so at half of it.
+bool has_fast_bf16() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+
 }  // namespace
 
 Context choose_context(const Settings& settings) {
@@ -27,7 +30,7 @@ Context choose_context(const Settings& settings) {
   }
   const int threads = settings.threads ? settings.threads : default_threads();
   if (backend == Backend::kAvx512)
-    return {backend, kAvx512Primitives, __builtin_cpu_supports("avx512bf16") != 0, threads};
+    return {backend, kAvx512Primitives, has_fast_bf16(), threads};
   return {backend, backend == Backend::kAvx2 ? kAvx2Primitives : kScalarPrimitives, false, threads};
 }
 

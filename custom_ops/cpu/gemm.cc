@@ -25,7 +25,7 @@ class Gemm {
       : p_(p),
         simd_(context.simd),
         few_(p.m <= kFewRows && p.weight.k_stride == 1),
-        packing_(!few_ && context.has_bf16 ? 2 : 1),
+        packing_(!few_ && context.use_bf16 ? 2 : 1),
         depth_(ceil_div<int64_t>(p.k, packing_)),
         width_(few_ ? 1 : simd_.panel_width) {
     chunk_rows_ = round_up<int>(ceil_div(p.m, ceil_div<int64_t>(p.m, kChunkRows)), width_);

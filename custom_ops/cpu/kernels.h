@@ -10,7 +10,7 @@ namespace fdops::cpu {
 struct Context {
   Backend backend;
   const Primitives& simd;
-  bool has_bf16;  // multiply_panel_bf16 may be used
+  bool use_bf16;  // multiply_panel_bf16 runs here, and is the faster product
   int threads;
 };
 
