@@ -1,5 +1,6 @@
 """Layers built on the ops."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -52,13 +53,13 @@ class FP8Linear(paddle.nn.Layer):
         """Quantises a `paddle.nn.Linear`. The new layer has its dtype and device, and shares nothing with it."""
         if not isinstance(linear, paddle.nn.Linear):
             raise wrong_type(f"{NAME}.from_linear", "linear", "a paddle.nn.Linear", linear)
-        layer = cls(*linear.weight.shape, bias=linear.bias is not None)
-        layer.to(device=linear.weight.place, dtype=linear.weight.dtype)
+        layer = cls(*linear.weight.shape, bias=False)
         weight, layer.weight_scale = quantize_fp8(linear.weight.detach().T)
         layer.weight = weight.view("uint8")
-        if layer.bias is not None:
-            layer.bias.set_value(linear.bias.detach().astype(layer.bias.dtype))
-        return layer
+        if linear.bias is not None:
+            layer.bias = copy.deepcopy(linear.bias)
+            layer.bias.trainable = False
+        return layer.to(dtype=linear.weight.dtype)
 
     def forward(self, x: Tensor | tuple[Tensor, Tensor]) -> Tensor:
         return _linear(x, self.weight, self.weight_scale, self.bias, self._out_dtype)

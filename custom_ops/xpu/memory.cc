@@ -43,7 +43,9 @@ Tensor share(const Tensor& x, DataType dtype, const phi::DDim& dims) {
   const auto& dense = static_cast<const phi::DenseTensor&>(*x.impl());
   phi::DenseTensorMeta meta(dtype, dims);
   meta.offset = dense.meta().offset;
-  return Tensor(std::make_shared<phi::DenseTensor>(dense.Holder(), meta));
+  auto shared = std::make_shared<phi::DenseTensor>(dense);
+  shared->set_meta(meta);
+  return Tensor(std::move(shared));
 }
 
 template <typename T>
