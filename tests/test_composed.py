@@ -5,11 +5,21 @@ import resource
 import unittest
 
 import numpy as np
-from support import DEVICE, FLOAT_DTYPES, ROOT, each, run_python, settings
+from support import ATTENTION_DTYPES, DEVICE, FLOAT_DTYPES, ROOT, each, run_python, settings
 from support.attention import Case, Step
 from support.device import attention_arguments, capturing, check_attention, download, ops, paddle, run_attention, upload
 from support.fp8 import Gemm, check_quantized, check_rms_norm, swiglu
-from support.numerics import E4M3, E5M2, assert_close, assert_rounded, make_rope_table, noise, rotate, wide
+from support.numerics import (
+    E4M3,
+    E5M2,
+    assert_close,
+    assert_rounded,
+    assert_same_bits,
+    make_rope_table,
+    noise,
+    rotate,
+    wide,
+)
 
 # The dtypes that have a P800 kernel, from paddle/phi/backends/xpu/xpu3_op_list.cc. Paddle silently runs any other on
 # the CPU. The 64-bit floats and most types of the arithmetic ops are left out, since nothing here should need them.
@@ -88,13 +98,19 @@ class XpuLimitsTest(unittest.TestCase):
         self.assertLess(int(re.search(r"grew by (\d+) MiB", in_new_process(function))[1]), 256)
 
 
+@settings(FDOPS_BACKEND="composed")
+class BatchInvarianceTest(unittest.TestCase):
+    def test_normalised_keys(self):
+        """Paddle's vector loops round differently from their scalar tails, which a batch mate would move."""
+        case = Case([(7, 7)], 1, 1, 64, dtype=ATTENTION_DTYPES[-1], k_norm="float32", batch_invariant=True)
+        alone, batch = Step(case), Step(case.but(sequences=[(7, 7), (25, 25)]))
+        batch.q[:7], batch.k[:7], batch.v[:7] = alone.q, alone.k, alone.v
+        assert_same_bits(run_attention(batch).out[:7], run_attention(alone).out)
+
+
+@settings(FDOPS_BACKEND="composed")
 class ChunkTest(unittest.TestCase):
     """Inputs of more than the 2^22 elements that the backend takes at a time."""
-
-    def setUp(self):
-        composed = settings(FDOPS_BACKEND="composed")
-        composed.start()
-        self.addCleanup(composed.stop)
 
     def test_attention(self):
         check_attention(Case([(40, 40)] * 26 + [(1, 3)], 16, 16, 256, padding=1030, return_lse=True))

@@ -27,12 +27,16 @@ class Attention {
   void run() const {
     const int64_t width = int64_t{p_.heads} * p_.head_dim;
     const int live = p_.query_offsets[p_.batch];
+    // The last bit of a Paddle op can depend on the place in the tensor, so batch_invariant keeps sequences apart.
     Batch tokens;
     for (int index = 0; index < p_.batch; ++index) {
       for (int row = 0; row < Sequence(p_, index).rows; ++row) tokens.push_back({index, row, 1, 0, 0});
+      if (!p_.batch_invariant && index + 1 < p_.batch) continue;
+      for_chunks(size(tokens), int64_t{p_.kv_heads} * p_.head_dim, [&](int64_t first, int64_t count) {
+        append({tokens.begin() + first, tokens.begin() + first + count});
+      });
+      tokens.clear();
     }
-    for_chunks(live, int64_t{p_.kv_heads} * p_.head_dim,
-               [&](int64_t first, int64_t count) { append({tokens.begin() + first, tokens.begin() + first + count}); });
     for (const Batch& batch : batches()) attend(batch);
     for_chunks(p_.tokens - live, width, [&](int64_t first, int64_t count) {
       memory_.write({p_.out, p_.dtype, {(live + first) * width}, count * width}, memory_.filled({count * width}, 0));

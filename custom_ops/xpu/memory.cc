@@ -97,7 +97,8 @@ Tensor Memory::read(const Rows& rows) const {
   } else {
     const Lines lines(rows);
     raw = borrow(lines.start, dtype, {lines.span / lines.width, lines.width});
-    if (!lines.is_one_run) {
+    // The other dtypes get copied by decode. The order of Paddle's sums can depend on the address of their input.
+    if (!lines.is_one_run || rows.dtype == FDOPS_FLOAT32) {
       raw = reinterpret(pd::index_select(reinterpret(raw, carrier(rows.dtype)), upload(lines.index), 0), dtype);
     }
   }
