@@ -27,7 +27,8 @@ Case = tuple[str, Callable[[], Tensor], Tensor, float]  # name, our call, the re
 def plain_attention(qkv: Tensor, table: Tensor) -> Tensor:
     """Causal attention with RoPE over one whole sequence."""
     tokens = len(qkv)
-    q, k, v = qkv.reshape([tokens, -1, HEAD_DIM]).transpose([1, 0, 2]).split([HEADS, KV_HEADS, KV_HEADS])
+    heads = qkv.reshape([tokens, -1, HEAD_DIM]).transpose([1, 0, 2])
+    q, k, v = heads[:HEADS], heads[HEADS:-KV_HEADS], heads[-KV_HEADS:]
     cos, sin = table[:, :tokens]
 
     def rotate(x: Tensor) -> Tensor:
