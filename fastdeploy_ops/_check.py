@@ -32,7 +32,7 @@ def plain_attention(qkv: Tensor, table: Tensor) -> Tensor:
     cos, sin = table[:, :tokens]
 
     def rotate(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, axis=-1)
+        a, b = x[..., : HEAD_DIM // 2], x[..., HEAD_DIM // 2 :]
         return paddle.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
     k, v = (x.repeat_interleave(HEADS // KV_HEADS, axis=0) for x in (rotate(k), v))
