@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     cluster_m: int
     cluster_n: int
     splits: int
+    ctas_per_sm: int
 
 
 class Entry(NamedTuple):

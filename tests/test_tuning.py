@@ -20,9 +20,10 @@ from support.numerics import E5M2, about
 
 CARD, SMS = "NVIDIA H100 80GB HBM3", 132
 EXAMPLE = re.search(r"```json\n(.*?)```", (ROOT / "docs/tuning.md").read_text("utf-8"), re.DOTALL)[1]
-PLAN = Plan(128, 128, 0, 1, 1, 3)  # which the built-in choice would not make for a few tokens
+PLAN = Plan(128, 128, 0, 1, 1, 3, 1)  # which the built-in choice would not make for a few tokens
 # A file of version 1 may name any of these as (rows, columns), so each must load in every release.
-VERSION_1_TILES = [(64, 16), (64, 32), (64, 64), (64, 128), (128, 16), (128, 32), (128, 64), (128, 128), (256, 128)]
+VERSION_1_TILES = [(64, columns) for columns in (16, 32, 48, 64, 80, 96)] + [(256, 128)]
+VERSION_1_TILES += [(128, columns) for columns in (16, 48, 64, 80, 96, 128, 160, 192, 208)]
 
 needs_hopper = unittest.skipUnless(CUDA_KERNELS and _info.backend(NAME) == "sm90", "only Hopper has plans")
 
@@ -34,7 +35,8 @@ def plan_in_use(m, n=4096, k=4096, card=CARD):
 def plans_of(tile):
     for swapped in (0, 1):
         for sharing in [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 3), (1, 1, 8), (2, 1, 2), (2, 2, 2)]:
-            yield Plan(*(tile[::-1] if swapped else tile), swapped, *sharing)
+            for ctas_per_sm in (1, 2) if tile[0] * tile[1] <= 128 * 64 else (1,):
+                yield Plan(*(tile[::-1] if swapped else tile), swapped, *sharing, ctas_per_sm)
 
 
 class WithFile(unittest.TestCase):
@@ -65,7 +67,7 @@ class FileTest(WithFile):
     @each(["utf-8", "utf-8-sig", "utf-16"])
     def test_documented_example_loads(self, encoding):
         self.path.write_text(EXAMPLE, encoding, newline="\r\n")
-        self.assertEqual(_tuning_file.load(self.path), [Entry(CARD, 4096, 4096, 1, 16, Plan(16, 64, 1, 1, 1, 2))])
+        self.assertEqual(_tuning_file.load(self.path), [Entry(CARD, 4096, 4096, 1, 16, Plan(16, 64, 1, 1, 1, 2, 2))])
 
     def test_every_plan_of_version_1_loads(self):
         plans = [plan for tile in VERSION_1_TILES for plan in plans_of(tile)]
@@ -227,7 +229,7 @@ class EveryPlanTest(WithFile):
                     gemm.check(c_api.run_gemm(gemm))
 
     def test_file_for_another_card(self):
-        _tuning_file.use([Entry("A card", 8, 16, 1, 1, Plan(16, 64, 1, 1, 1, 1))])
+        _tuning_file.use([Entry("A card", 8, 16, 1, 1, Plan(16, 64, 1, 1, 1, 1, 1))])
         with self.assertRaisesRegex(AssertionError, "made for A card, but this card is NVIDIA"):
             c_api.run_gemm(Gemm(2, 8, 16))
 

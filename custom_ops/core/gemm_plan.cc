@@ -1,21 +1,63 @@
 #include "core/gemm_plan.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
+#include <tuple>
 
 namespace fdops {
 namespace {
 
 constexpr int kSharedBytesPerSm = 228 * 1024, kReservedBytesPerCta = 1024;
+constexpr size_t kRememberedShapes = 4096;
 
+// A cluster stays within one group of SMs, so clusters of more than two leave some unused.
+int usable_sms(const GemmPlan& plan, int sms) { return plan.cluster_size() > 2 ? sms - sms / 8 : sms; }
+
+bool is_worth_trying(const GemmPlan& plan, const GemmShape& shape, int sms) {
+  const bool few_tokens = shape.m <= 32, shares = plan.cluster_m * plan.cluster_n > 1;
+  const bool smallest = plan.tile_m() == (plan.swapped ? 16 : 64);
+  if (plan.tile_m() >= 2 * shape.m && !smallest) return false;
+  if ((plan.swapped && shape.m > 600) || (shares && (few_tokens || plan.splits > 2))) return false;
+  if (shape.m <= plan.tile_m() * (plan.cluster_m - 1) || shape.n <= plan.tile_n() * (plan.cluster_n - 1)) return false;
+  if (!is_valid(plan, shape.k)) return false;
+  const GemmLayout layout = lay_out(plan, shape, sms);
+  const int64_t ctas = int64_t{layout.clusters} * plan.cluster_size();
+  if (!layout.persistent && ctas > sms && plan.ctas_per_sm < plan.tile.most_ctas_per_sm()) return false;
+  const int resident = (plan.cluster_size() > 2 ? sms - sms / 11 : sms) * plan.ctas_per_sm;
+  return plan.splits == 1 || (ctas <= resident && ceil_div<int64_t>(shape.k, kGemmStepK) >= 2 * plan.splits);
+}
+
+// The constants are microseconds, fitted on an H100 SXM so that the least estimate picks a fast plan. They rank plans
+// better than they predict times.
 double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int sms) {
   const GemmLayout layout = lay_out(plan, shape, sms);
-  const int64_t tiles = int64_t{layout.clusters_m} * layout.clusters_n * plan.cluster_size();
-  const int64_t waves = ceil_div<int64_t>(tiles, sms), steps = ceil_div<int64_t>(shape.k, kGemmStepK * plan.splits);
-  const double area = plan.tile.rows * plan.tile.columns;
-  const double math = plan.tile.rows * std::max(plan.tile.columns, 32 + plan.tile.columns / 2) / 48e3;
-  const double loads = (plan.tile_m() / plan.cluster_n + plan.tile_n() / plan.cluster_m) * 128 / 45e3;
-  const double epilogue = layout.persistent ? area / 32e3 : area / 12e3 + 0.1 * plan.splits;
-  return waves * (steps * std::max(math, loads) + epilogue) + 0.05 * plan.cluster_size();
+  const bool paired = plan.ctas_per_sm == 2;
+  const double tiles = double(layout.clusters_m) * layout.clusters_n * plan.cluster_size();
+  const double tiles_per_sm = std::ceil(tiles / usable_sms(plan, sms));
+  const double rounds = std::ceil(tiles_per_sm / plan.ctas_per_sm);
+  const double area = plan.tile.rows * plan.tile.columns / 1e3, tokens = std::min<int64_t>(shape.m, plan.tile_m());
+
+  // CTAs on one SM share its tensor cores and its link to L2, but wait for wgmma and for memory side by side.
+  const double crowding = paired ? 0.0763 * std::min(tiles / sms, 1.) : 0;
+  const double work = std::max(0.0165 * area, 0.00116 * (tokens + plan.tile_n()));
+  const double waits = std::max(0.125 + 0.0112 * area / plan.tile.warpgroups(), 1.02 / layout.stages);
+  const double steps = ceil_div<int64_t>(shape.k, kGemmStepK * plan.splits);
+  const double on_chip = steps * std::max((tiles_per_sm + crowding) * work, rounds * waits);
+
+  // An operand costs more with each further cluster that reads it.
+  const double x_megabytes = 1e-6 * shape.m * shape.k, weight_megabytes = 1e-6 * shape.n * shape.k;
+  const double memory = 0.292 * (x_megabytes + weight_megabytes) + 0.292e-6 * shape.m * shape.n;
+  const double rereads = 0.0782 * weight_megabytes * std::log2(std::min(layout.clusters_m, 8)) +
+                         0.141 * x_megabytes * std::log2(std::min(layout.clusters_n, 8));
+  const double loop = std::pow(std::pow(on_chip, 8) + std::pow(memory, 8), 1. / 8) + rereads;
+
+  const double by_tma = (plan.tile.columns % 32 ? 0.0637 + 0.0123 : 0.0637) * area;
+  const double by_partials =
+      0.137 * area + 0.234e-3 * tokens * plan.tile_n() + (plan.swapped ? 0.142 : 0.142 + 0.0529) * plan.splits;
+  const double start = (!paired ? 0.638 : tiles > sms ? 0.436 : 0) + (plan.cluster_m * plan.cluster_n > 1 ? 0.514 : 0);
+  const double uneven = plan.splits == 3 ? 0.0521 * memory : 0;
+  return start + loop + uneven + rounds * (layout.persistent ? by_tma : by_partials);
 }
 
 }  // namespace
@@ -27,65 +69,63 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   layout.band = std::min(2048 / (plan.tile_m() * plan.cluster_m), layout.clusters_m);
   layout.persistent =
       shape.tma_output && !plan.swapped && plan.splits == 1 && plan.tile.columns >= kGemmMinPersistentColumns;
-  layout.clusters = layout.clusters_m * layout.clusters_n;
-  if (layout.persistent) {
-    layout.clusters = std::clamp(sms * plan.tile.ctas_per_sm() / plan.cluster_size(), 1, layout.clusters);
-  }
+  const int64_t units = int64_t{layout.clusters_m} * layout.clusters_n;
+  const int resident = std::max(usable_sms(plan, sms) * plan.ctas_per_sm / plan.cluster_size(), 1);
+  layout.clusters = std::min<int64_t>(units, layout.persistent ? resident : INT32_MAX);
 
+  // A small tile gains a stage by staging its only output in them. A large one would just wait for its other warpgroup.
+  const bool reuses_stages = !layout.persistent || (layout.clusters == units && plan.tile.most_ctas_per_sm() == 2);
   const int stage_bytes = (plan.tile.rows + plan.tile.columns) * kGemmStepK;
-  const int staging_bytes = layout.persistent ? plan.tile.warpgroups() * 64 * plan.tile.columns * 2 : 0;
-  const int budget = kSharedBytesPerSm / plan.tile.ctas_per_sm() - kReservedBytesPerCta - kGemmControlBytes;
+  const int staging_bytes = reuses_stages ? 0 : plan.tile.warpgroups() * 64 * plan.tile.columns * 2;
+  const int budget = kSharedBytesPerSm / plan.ctas_per_sm - kReservedBytesPerCta - kGemmControlBytes;
   layout.stages = std::min((budget - staging_bytes) / stage_bytes, kGemmMaxStages);
   layout.partial_pitch = plan.tile_n() + (plan.swapped ? 4 : 8);  // no bank conflicts either way
-  layout.staging_offset = layout.stages * stage_bytes;
-  layout.control_offset = layout.staging_offset + staging_bytes;
+  layout.staging_offset = reuses_stages ? 0 : layout.stages * stage_bytes;
+  layout.control_offset = layout.stages * stage_bytes + staging_bytes;
   layout.shared_bytes = layout.control_offset + kGemmControlBytes;
+
+  // Tuned on an H100 SXM. More prefetching delays the loads that the first steps wait for.
   const double step_megabytes = 1e-6 * kGemmStepK * shape.n * plan.splits;
+  const double prefetch_megabytes = shape.m <= 64 ? 4 : shape.m <= 256 ? 2 : 0;
   layout.streams_weights = layout.clusters_m == 1;
-  layout.prefetch_steps = plan.tile.ctas_per_sm() == 2 ? std::min(4 / step_megabytes + .5, 16.) : 0;
+  layout.prefetch_steps = std::min(prefetch_megabytes / step_megabytes + .5, 16.);
   layout.early_steps = 2 / step_megabytes + .5;
   return layout;
 }
 
 bool is_valid(const GemmPlan& plan, int64_t k) {
-  const auto is_one_or_two = [](int count) { return count == 1 || count == 2; };
-  return std::count(std::begin(kGemmTiles), std::end(kGemmTiles), plan.tile) && is_one_or_two(plan.cluster_m) &&
-         is_one_or_two(plan.cluster_n) && plan.splits >= 1 &&
-         plan.splits <= kGemmMaxCluster / (plan.cluster_m * plan.cluster_n) &&
-         plan.splits <= ceil_div<int64_t>(k, kGemmStepK);
+  const auto is_within = [](int count, int64_t most) { return count >= 1 && count <= most; };
+  return std::count(std::begin(kGemmTiles), std::end(kGemmTiles), plan.tile) && is_within(plan.cluster_m, 2) &&
+         is_within(plan.cluster_n, 2) && is_within(plan.splits, kGemmMaxCluster / (plan.cluster_m * plan.cluster_n)) &&
+         plan.splits <= ceil_div<int64_t>(k, kGemmStepK) && is_within(plan.ctas_per_sm, plan.tile.most_ctas_per_sm());
 }
 
-namespace {
-
-template <typename Visit>
-void for_each_candidate(const GemmShape& shape, int sms, Visit visit) {
+std::vector<GemmPlan> gemm_candidates(const GemmShape& shape, int sms) {
+  std::multimap<double, GemmPlan> by_time;
   for (const GemmTile tile : kGemmTiles) {
     for (const bool swapped : {false, true}) {
-      for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        for (const int pairing : {0, 1, 2}) {
-          const GemmPlan plan{tile, swapped, 1 + pairing % 2, 1 + pairing / 2, splits};
-          const int64_t tiles_m = ceil_div<int64_t>(shape.m, plan.tile_m());
-          const int64_t tiles_n = ceil_div<int64_t>(shape.n, plan.tile_n());
-          if (tiles_m < plan.cluster_m || tiles_n < plan.cluster_n) continue;
-          if (splits > 1 && tiles_m * tiles_n * splits > 2 * sms) continue;
-          if (is_valid(plan, shape.k)) visit(plan, estimated_microseconds(plan, shape, sms));
+      for (const auto& [cluster_m, cluster_n] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+        for (const int splits : {1, 2, 3, 4, 6, 8}) {
+          for (const int ctas_per_sm : {1, 2}) {
+            const GemmPlan plan{tile, swapped, cluster_m, cluster_n, splits, ctas_per_sm};
+            if (is_worth_trying(plan, shape, sms)) by_time.emplace(estimated_microseconds(plan, shape, sms), plan);
+          }
         }
       }
     }
   }
-}
-
-}  // namespace
-
-std::vector<GemmPlan> gemm_candidates(const GemmShape& shape, int sms) {
-  std::vector<std::pair<double, GemmPlan>> timed;
-  for_each_candidate(shape, sms, [&](const GemmPlan& plan, double time) { timed.emplace_back(time, plan); });
-  std::stable_sort(timed.begin(), timed.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
   std::vector<GemmPlan> plans;
-  for (const auto& entry : timed) plans.push_back(entry.second);
+  for (const auto& entry : by_time) plans.push_back(entry.second);
   return plans;
 }
 
-GemmPlan choose_gemm_plan(const GemmShape& shape, int sms) { return gemm_candidates(shape, sms).front(); }
+// Ranking the candidates takes the host longer than a small GEMM takes the card.
+GemmPlan choose_gemm_plan(const GemmShape& shape, int sms) {
+  thread_local std::map<std::tuple<int64_t, int64_t, int64_t, bool, int>, GemmPlan> remembered;
+  const std::tuple key{shape.m, shape.n, shape.k, shape.tma_output, sms};
+  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
+  if (remembered.size() == kRememberedShapes) remembered.clear();
+  return remembered[key] = gemm_candidates(shape, sms).front();
+}
 
 }  // namespace fdops

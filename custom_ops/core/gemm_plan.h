@@ -18,27 +18,27 @@ struct GemmTile {
   int rows, columns;
   constexpr bool operator==(GemmTile other) const { return rows == other.rows && columns == other.columns; }
   constexpr int warpgroups() const { return rows == 64 ? 1 : 2; }
-  // Small tiles leave registers for a second CTA, which lets the next kernel start before this one ends.
-  constexpr int ctas_per_sm() const { return rows * columns <= 128 * 64 ? 2 : 1; }
+  constexpr int most_ctas_per_sm() const { return rows * columns <= 128 * 64 ? 2 : 1; }
 };
 
 // One kernel is compiled for each.
-constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},   {64, 80},  {64, 96},  {64, 128},
-                                   {128, 16},  {128, 32},  {128, 48},  {128, 64},  {128, 80}, {128, 96}, {128, 112},
-                                   {128, 128}, {128, 160}, {128, 192}, {128, 208}, {256, 128}};
+constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},  {64, 80},  {64, 96},
+                                   {128, 16},  {128, 48},  {128, 64},  {128, 80}, {128, 96}, {128, 128},
+                                   {128, 160}, {128, 192}, {128, 208}, {256, 128}};
 
 struct GemmPlan {
   GemmTile tile;
   bool swapped;              // the weights are the tile's rows and the tokens its columns
   int cluster_m, cluster_n;  // neighbouring tiles that share their loads
   int splits;                // CTAs that share a tile, each with a range of K
+  int ctas_per_sm;           // 1 has more stages; 2 lets the next kernel start before this one ends
 
   constexpr int tile_m() const { return swapped ? tile.columns : tile.rows; }
   constexpr int tile_n() const { return swapped ? tile.rows : tile.columns; }
   constexpr int cluster_size() const { return cluster_m * cluster_n * splits; }
   constexpr bool operator==(const GemmPlan& other) const {
     return tile == other.tile && swapped == other.swapped && cluster_m == other.cluster_m &&
-           cluster_n == other.cluster_n && splits == other.splits;
+           cluster_n == other.cluster_n && splits == other.splits && ctas_per_sm == other.ctas_per_sm;
   }
 };
 
@@ -54,8 +54,9 @@ struct GemmLayout {
   bool persistent;             // CTAs take tile after tile and store them by TMA; otherwise each has one
   int clusters;                // to launch
   int stages;
-  int partial_pitch;  // floats between tokens in a tile's partial sums, which reuse the stages' memory
-  int staging_offset, control_offset, shared_bytes;
+  int partial_pitch;   // floats between tokens in a tile's partial sums, which reuse the stages' memory
+  int staging_offset;  // of the output; 0 where a CTA's only tile reuses the stages' memory
+  int control_offset, shared_bytes;
   bool streams_weights;  // each is read once, so it need not stay in L2
   int prefetch_steps;    // of the weights, fetched into L2 while the previous kernel ends
   int early_steps;       // before a CTA's last load, at which it lets the next kernel start

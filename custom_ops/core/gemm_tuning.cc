@@ -12,6 +12,7 @@ namespace fdops {
 namespace {
 
 constexpr int kMaxSms = 4096;
+constexpr int64_t kMaxOutputs = int64_t{1} << 40;  // more than a card holds
 
 struct Tuned {
   int64_t first_m;
@@ -32,7 +33,8 @@ const Tuned* find(const CardPlans& plans, int64_t first_m, int64_t last_m, int64
 }
 
 bool sizes_in_range(int64_t first_m, int64_t last_m, int64_t n, int64_t k) {
-  return std::min({first_m, n, k}) >= 1 && first_m <= last_m && std::max({last_m, n, k}) <= kMaxRows;
+  return std::min({first_m, n, k}) >= 1 && first_m <= last_m && std::max({last_m, n, k}) <= kMaxRows &&
+         last_m * n <= kMaxOutputs;
 }
 
 }  // namespace
@@ -48,7 +50,7 @@ void set_tuned_gemms(const fdops_tuned_gemm* gemms, int64_t count) {
            ", K ", gemm.k, " ", fault);
     };
     const GemmTile tile = given.swapped ? GemmTile{given.tile_n, given.tile_m} : GemmTile{given.tile_m, given.tile_n};
-    const GemmPlan plan{tile, given.swapped != 0, given.cluster_m, given.cluster_n, given.splits};
+    const GemmPlan plan{tile, given.swapped != 0, given.cluster_m, given.cluster_n, given.splits, given.ctas_per_sm};
     if (!sizes_in_range(first_m, last_m, n, k)) refuse("has sizes out of range");
     if (!is_valid(plan, k)) refuse("has a plan that this release cannot run");
     if (find(all[card], first_m, last_m, n, k)) refuse("overlaps another");
@@ -74,7 +76,8 @@ std::optional<GemmPlan> tuned_gemm_plan(Card card, int64_t m, int64_t n, int64_t
 
 std::vector<fdops_gemm_plan> gemm_plans_to_time(Card card, int64_t m, int64_t n, int64_t k) {
   if (!sizes_in_range(m, m, n, k)) {
-    fail(FDOPS_BAD_VALUE, "M, N and K must be from 1 to ", kMaxRows, "; got ", m, ", ", n, " and ", k);
+    fail(FDOPS_BAD_VALUE, "M, N and K must be from 1 to ", kMaxRows, ", and M * N at most ", kMaxOutputs, "; got ", m,
+         ", ", n, " and ", k);
   }
   if (card.sms < 1 || card.sms > kMaxSms) fail(FDOPS_BAD_VALUE, "sms must be from 1 to ", kMaxSms, "; got ", card.sms);
   std::vector<GemmPlan> plans = gemm_candidates({m, n, k, n % 8 == 0}, card.sms);
@@ -84,7 +87,7 @@ std::vector<fdops_gemm_plan> gemm_plans_to_time(Card card, int64_t m, int64_t n,
   }
   std::vector<fdops_gemm_plan> listed;
   for (const GemmPlan& p : plans)
-    listed.push_back({p.tile_m(), p.tile_n(), p.swapped, p.cluster_m, p.cluster_n, p.splits});
+    listed.push_back({p.tile_m(), p.tile_n(), p.swapped, p.cluster_m, p.cluster_n, p.splits, p.ctas_per_sm});
   return listed;
 }
 

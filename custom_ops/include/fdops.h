@@ -169,6 +169,7 @@ typedef struct {
   int32_t swapped;              /* 1: the weights are the tensor cores' left operand */
   int32_t cluster_m, cluster_n; /* neighbouring tiles that share their loads */
   int32_t splits;               /* CTAs that share a tile, each with a range of K */
+  int32_t ctas_per_sm;          /* 1, or 2 with half the shared memory each */
 } fdops_gemm_plan;
 
 typedef struct {

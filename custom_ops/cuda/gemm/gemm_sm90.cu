@@ -20,12 +20,12 @@ template <int kTile, bool kE5m2>
 struct Config {
   static constexpr int kRows = kGemmTiles[kTile].rows, kColumns = kGemmTiles[kTile].columns;
   static constexpr int kConsumers = 128 * kGemmTiles[kTile].warpgroups();
-  static constexpr int kCtasPerSm = kGemmTiles[kTile].ctas_per_sm();
+  static constexpr int kCtasPerSm = kGemmTiles[kTile].most_ctas_per_sm();
   static constexpr int kBlocks = kRows * 2 / kConsumers;  // of 64 rows, per warpgroup
   static constexpr int kStageBytes = (kRows + kColumns) * kGemmStepK;
   static constexpr int kThreads = kConsumers + 128;
   // Consumers that need more than an even share of the registers take them from the producers.
-  static constexpr int kRegisters = kRows * kColumns >= 128 * 128 ? 232 : kColumns == 128 ? 208 : 0;
+  static constexpr int kRegisters = kRows * kColumns >= 128 * 128 ? 232 : 0;
 
   using Element = std::conditional_t<kE5m2, cute::float_e5m2_t, cute::float_e4m3_t>;
   using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float,
@@ -121,10 +121,10 @@ __device__ __forceinline__ void consume(const Arguments& args, const Place& plac
     multiply_tile<C, kFast>(sums, args, place, rows, columns, shared, cursor);
     shared.factors_full.wait(phase);
 
+    // After a CTA's only tile, the stages are free once both warpgroups have left them.
+    if (s.staging_offset == 0) cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);
     if (C::kColumns < kGemmMinPersistentColumns || !s.persistent) {
-      // This is the CTA's only tile, so the stages are free once both warpgroups have left them.
       auto* partials = reinterpret_cast<float*>(memory);
-      cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);
 #pragma unroll
       for (int block = 0; block < C::kBlocks; ++block) write_partials(s, sums[block], partials, first_row + 64 * block);
       constexpr int kBatch = C::kColumns <= 32 ? 1 : C::kColumns <= 48 ? 2 : 4;

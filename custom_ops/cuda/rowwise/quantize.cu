@@ -40,22 +40,36 @@ __device__ __forceinline__ Statistics reduce_across_cta(Statistics mine) {
   return all;
 }
 
+// One of the three functions of a row, with its element type and its weight's.
+template <Kind kGivenKind, typename T, typename W = T, bool kWithResidual = false>
+struct Function {
+  using Element = T;
+  using Weight = W;
+  static constexpr Kind kKind = kGivenKind;
+  static constexpr bool kResidual = kWithResidual;
+  static constexpr int kRuns = kResidual || sizeof(W) > sizeof(T) ? 2 : 4;  // of 16 bytes, which 64 registers hold
+};
+
 // Computes the span that starts at `first`, but for RMSNorm's factor. Runs past the end repeat the last one,
 // which leaves the maximum as it is.
-template <Kind kKind, typename T, int kRuns, int kWidth>
+template <typename F, int kRuns, int kWidth>
 __device__ __forceinline__ void compute_span(const QuantizeProblem& p, int64_t first, float (&y)[kRuns][kWidth],
                                              Statistics& statistics) {
+  using T = typename F::Element;
+  constexpr Kind kKind = F::kKind;
+  const auto* weight = static_cast<const typename F::Weight*>(p.weight.data) + first;
   const int64_t start = blockIdx.x * p.columns + first;
   const T* x = static_cast<const T*>(p.x) + start + (kKind == Kind::kSwiglu ? blockIdx.x * p.columns : 0);
   const T* other = kKind == Kind::kSwiglu ? x + p.columns : static_cast<const T*>(p.residual) + start;
   const int left = min(p.columns - first, int64_t{kMaxThreads * kRuns * kWidth});
   Vector<T, kWidth> xs[kRuns], others[kRuns];
+  Vector<typename F::Weight, kWidth> weights[kRuns];
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     const int column = min(int(run * blockDim.x + threadIdx.x) * kWidth, left - kWidth);
     xs[run] = load_vector<kWidth>(x + column);
-    if (kKind == Kind::kSwiglu || (kKind == Kind::kRmsNorm && p.residual))
-      others[run] = load_vector<kWidth>(other + column);
+    if (kKind == Kind::kSwiglu || F::kResidual) others[run] = load_vector<kWidth>(other + column);
+    if (kKind == Kind::kRmsNorm) weights[run] = load_vector<kWidth>(weight + column);
   }
 
 #pragma unroll
@@ -67,23 +81,19 @@ __device__ __forceinline__ void compute_span(const QuantizeProblem& p, int64_t f
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) y[run][i] = __fdividef(y[run][i], 1 + __expf(-y[run][i])) * others[run][i];
     } else if constexpr (kKind == Kind::kRmsNorm) {
-      if (column >= left) continue;
-      if (p.residual) {
+      if constexpr (F::kResidual) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) y[run][i] += others[run][i];
         xs[run] = round_vector<T>(y[run]);
       }
-      if (p.out_sum) store_vector(static_cast<T*>(p.out_sum) + start + column, xs[run]);
-      const auto apply = [&](const auto* weight) {
-        const auto weights = load_vector<kWidth>(weight + first + column);
+      if (p.out_sum && column < left) store_vector(static_cast<T*>(p.out_sum) + start + column, xs[run]);
+      float squares = 0;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          statistics.squares += xs[run][i] * xs[run][i];
-          y[run][i] = xs[run][i] * weights[i];
-        }
-      };
-      p.weight.is_float32 ? apply(static_cast<const float*>(p.weight.data))
-                          : apply(static_cast<const T*>(p.weight.data));
+      for (int i = 0; i < kWidth; ++i) {
+        squares += xs[run][i] * xs[run][i];
+        y[run][i] = xs[run][i] * weights[run][i];
+      }
+      if (column < left) statistics.squares += squares;
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i)
@@ -103,21 +113,28 @@ __device__ __forceinline__ void store_e4m3(uint8_t* to, const float (&values)[kW
 }
 
 // A thread holds kRuns runs of kWidth columns. With more than one run, the row must fit in one span.
-template <Kind kKind, typename T, int kRuns, int kWidth>
+template <typename F, int kRuns, int kWidth>
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeProblem p) {
+  constexpr Kind kKind = F::kKind;
   let_next_kernel_start();
+  if (kKind == Kind::kRmsNorm && blockIdx.x == 0) {
+    // In a model the weight has left L2 since its last use. A prefetch is safe while the previous kernel runs.
+    const auto* weight = static_cast<const typename F::Weight*>(p.weight.data);
+    for (int64_t column = threadIdx.x * kWidth; column < p.columns; column += blockDim.x * kWidth) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + column));
+    }
+  }
   wait_for_previous_kernel();
   const int span = blockDim.x * kRuns * kWidth;
   const bool given = kKind == Kind::kPlain && p.given_scale.data;
   float y[kRuns][kWidth];
   Statistics statistics;
   float factor = 1, scale;
-  if (kRuns > 1) compute_span<kKind, T>(p, 0, y, statistics);
+  if (kRuns > 1) compute_span<F>(p, 0, y, statistics);
   if (given) {
     scale = p.given_scale[blockIdx.x];
   } else {
-    for (int64_t first = 0; kRuns == 1 && first < p.columns; first += span)
-      compute_span<kKind, T>(p, first, y, statistics);
+    for (int64_t first = 0; kRuns == 1 && first < p.columns; first += span) compute_span<F>(p, first, y, statistics);
     statistics = reduce_across_cta<kKind == Kind::kRmsNorm>(statistics);
     if (kKind == Kind::kRmsNorm && p.columns > 0) factor = rsqrtf(statistics.squares / p.columns + p.eps);
     scale = fp8_row_scale(__uint_as_float(statistics.largest) * factor);
@@ -126,7 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeProblem p
 
   const float reciprocal = 1 / scale;
   for (int64_t first = 0; first < (kRuns == 1 ? p.columns : 1); first += span) {
-    if (kRuns == 1) compute_span<kKind, T>(p, first, y, statistics);
+    if (kRuns == 1) compute_span<F>(p, first, y, statistics);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int column = (run * blockDim.x + threadIdx.x) * kWidth;
@@ -147,31 +164,37 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeProblem p
   }
 }
 
-template <Kind kKind>
-void launch_kind(const QuantizeProblem& p, void* stream) {
+template <typename F>
+void launch_function(const QuantizeProblem& p, void* stream) {
   const bool vectors = p.columns > 0 && p.columns % 8 == 0 && is_aligned(p.out, 8) && is_aligned(p.x, 16) &&
                        is_aligned(p.residual, 16) && is_aligned(p.out_sum, 16) && is_aligned(p.weight.data, 16);
-  with_float_type(p.dtype, [&](auto element) {
-    using T = decltype(element);
-    // The threads depend on the row's length alone, so a row's bits do not depend on its batch.
-    const auto run = [&](auto kernel, int columns_per_thread) {
-      const int64_t warps =
-          std::clamp<int64_t>(ceil_div<int64_t>(p.columns, 32 * columns_per_thread), 1, kMaxThreads / 32);
-      launch(kernel, {dim3(p.rows), dim3(32 * warps)}, stream, p);
-    };
-    constexpr int kWidth = 16 / sizeof(T), kRuns = kKind == Kind::kRmsNorm ? 2 : 4;  // what 64 registers hold
-    if (!vectors) return run(quantize_kernel<kKind, T, 1, 1>, 1);
-    if (p.columns > kMaxThreads * kRuns * kWidth) return run(quantize_kernel<kKind, T, 1, kWidth>, kWidth);
-    run(quantize_kernel<kKind, T, kRuns, kWidth>, kRuns * kWidth);
-  });
+  // The threads depend on the row's length alone, so a row's bits do not depend on its batch.
+  const auto run = [&](auto kernel, int columns_per_thread) {
+    const int64_t warps =
+        std::clamp<int64_t>(ceil_div<int64_t>(p.columns, 32 * columns_per_thread), 1, kMaxThreads / 32);
+    launch(kernel, {dim3(p.rows), dim3(32 * warps)}, stream, p);
+  };
+  constexpr int kWidth = 16 / sizeof(typename F::Element);
+  if (!vectors) return run(quantize_kernel<F, 1, 1>, 1);
+  if (p.columns > kMaxThreads * F::kRuns * kWidth) return run(quantize_kernel<F, 1, kWidth>, kWidth);
+  run(quantize_kernel<F, F::kRuns, kWidth>, F::kRuns * kWidth);
+}
+
+template <typename T, typename W>
+void launch_rms_norm(const QuantizeProblem& p, void* stream) {
+  if (p.residual) return launch_function<Function<Kind::kRmsNorm, T, W, true>>(p, stream);
+  launch_function<Function<Kind::kRmsNorm, T, W>>(p, stream);
 }
 
 }  // namespace
 
 void quantize(const QuantizeProblem& p, void* stream) {
-  if (p.kind == Kind::kPlain) return launch_kind<Kind::kPlain>(p, stream);
-  if (p.kind == Kind::kRmsNorm) return launch_kind<Kind::kRmsNorm>(p, stream);
-  launch_kind<Kind::kSwiglu>(p, stream);
+  with_float_type(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (p.kind == Kind::kPlain) return launch_function<Function<Kind::kPlain, T>>(p, stream);
+    if (p.kind == Kind::kSwiglu) return launch_function<Function<Kind::kSwiglu, T>>(p, stream);
+    p.weight.is_float32 ? launch_rms_norm<T, float>(p, stream) : launch_rms_norm<T, T>(p, stream);
+  });
 }
 
 }  // namespace fdops::cuda
