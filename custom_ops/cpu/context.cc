@@ -29,8 +29,7 @@ Context choose_context(const Settings& settings) {
          backend_name(best));
   }
   const int threads = settings.threads ? settings.threads : default_threads();
-  if (backend == Backend::kAvx512)
-    return {backend, kAvx512Primitives, has_fast_bf16(), threads};
+  if (backend == Backend::kAvx512) return {backend, kAvx512Primitives, has_fast_bf16(), threads};
   return {backend, backend == Backend::kAvx2 ? kAvx2Primitives : kScalarPrimitives, false, threads};
 }
 
