@@ -116,7 +116,6 @@ __device__ __forceinline__ void store_e4m3(uint8_t* to, const float (&values)[kW
 template <typename F, int kRuns, int kWidth>
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeProblem p) {
   constexpr Kind kKind = F::kKind;
-  let_next_kernel_start();
   if (kKind == Kind::kRmsNorm && blockIdx.x == 0) {
     // In a model the weight has left L2 since its last use. A prefetch is safe while the previous kernel runs.
     const auto* weight = static_cast<const typename F::Weight*>(p.weight.data);
@@ -124,7 +123,9 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(QuantizeProblem p
       asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + column));
     }
   }
+  // In this order a GEMM that follows meets an empty card, and its CTAs spread evenly over the SMs.
   wait_for_previous_kernel();
+  let_next_kernel_start();
   const int span = blockDim.x * kRuns * kWidth;
   const bool given = kKind == Kind::kPlain && p.given_scale.data;
   float y[kRuns][kWidth];
