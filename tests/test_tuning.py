@@ -14,7 +14,7 @@ from fastdeploy_ops import __main__, _info, _tune, _tuning_file
 from fastdeploy_ops._tuning_file import Entry, Plan
 
 from support import CHECKING, CUDA_KERNELS, ROOT, c_api, each, run_python, settings
-from support.device import NAME
+from support.device import NAME, capture, download, ops, upload
 from support.fp8 import Gemm
 from support.numerics import E5M2, about
 
@@ -227,6 +227,25 @@ class EveryPlanTest(WithFile):
                 _tuning_file.use([Entry(card, gemm.n, gemm.k, gemm.m, gemm.m, plan)])
                 with about(plan):
                     gemm.check(c_api.run_gemm(gemm))
+
+    @unittest.skipIf(CHECKING, "FDOPS_CHECK rules out graphs")
+    def test_pairs_outlive_each_others_messages(self):
+        # Small tiles end soon after their last release, which the other CTAs' loads can hold up. A CTA that did not
+        # wait for it faulted about once in 10,000 calls.
+        gemm = Gemm(64, 24576, 2048)
+        tensors = {name: upload(x) for name, x in gemm.tensors().items()}
+
+        def calls():
+            for _ in range(99):
+                ops.fp8_gemm(**tensors)
+            return ops.fp8_gemm(**tensors)
+
+        for tile_n in (48, 64, 80, 96):
+            _tuning_file.use([Entry(_tune.hopper_card()[0], gemm.n, gemm.k, 64, 64, Plan(64, tile_n, 0, 1, 2, 1, 2))])
+            replay = capture(calls)
+            for _ in range(100):
+                out = replay()
+            gemm.check(download(out))
 
     def test_file_for_another_card(self):
         _tuning_file.use([Entry("A card", 8, 16, 1, 1, Plan(16, 64, 1, 1, 1, 1, 1))])

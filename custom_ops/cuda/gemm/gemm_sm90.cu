@@ -146,9 +146,9 @@ __device__ __forceinline__ void consume(const Arguments& args, const Place& plac
     shared.factors_empty.arrive();
     corner = tile_corner(s, place, unit);
   }
-  // Shared memory must outlast TMA's reads of it, and the other CTAs' reads and arrivals.
+  // Shared memory must outlast TMA's reads of it, and the other CTAs'.
   __syncwarp();
-  if (gridDim.y > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  if (s.splits > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   cute::tma_store_wait<0>();
 }
 
@@ -178,6 +178,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
   if (place.sharers > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 
   // Consumers write only what they made of the producers' loads, so the producers' waits order them too.
+  // They must not diverge before their loop: its descriptors would leave the uniform registers, which costs up to 15%.
   if (producer < 0) {
     if constexpr (C::kRegisters > 0) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
     consume<C, kFast>(args, place, corner, memory, shared, warp);

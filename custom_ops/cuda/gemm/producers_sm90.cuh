@@ -53,6 +53,10 @@ __device__ __forceinline__ void load_operand(const Arguments& args, const Place&
     if (unit >= s.units) break;
     corner = tile_corner(s, place, unit);
   }
+  // A release that reaches a CTA after it has ended is a fault, and no cluster barrier waits for one on its way.
+#pragma unroll 1
+  for (int i = 0; is_x && i < s.stages; ++i, cursor.advance(s.stages))
+    shared.empty[cursor.stage].wait(cursor.phase ^ 1);
 }
 
 template <int kLongerSide, typename Shared>
