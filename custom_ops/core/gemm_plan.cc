@@ -24,7 +24,7 @@ bool is_worth_trying(const GemmPlan& plan, const GemmShape& shape, int sms) {
   const GemmLayout layout = lay_out(plan, shape, sms);
   const int64_t ctas = int64_t{layout.clusters} * plan.cluster_size();
   if (!layout.persistent && ctas > sms && plan.ctas_per_sm < plan.tile.most_ctas_per_sm()) return false;
-  const int resident = (plan.cluster_size() > 2 ? sms - sms / 11 : sms) * plan.ctas_per_sm;
+  const int resident = (plan.splits == 6 ? sms * 3 / 4 : usable_sms(plan, sms)) * plan.ctas_per_sm;
   return plan.splits == 1 || (ctas <= resident && ceil_div<int64_t>(shape.k, kGemmStepK) >= 2 * plan.splits);
 }
 
@@ -32,7 +32,7 @@ bool is_worth_trying(const GemmPlan& plan, const GemmShape& shape, int sms) {
 // better than they predict times.
 double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int sms) {
   const GemmLayout layout = lay_out(plan, shape, sms);
-  const bool paired = plan.ctas_per_sm == 2;
+  const bool paired = plan.ctas_per_sm == 2, shares = plan.cluster_m * plan.cluster_n > 1;
   const double tiles = double(layout.clusters_m) * layout.clusters_n * plan.cluster_size();
   const double tiles_per_sm = std::ceil(tiles / usable_sms(plan, sms));
   const double rounds = std::ceil(tiles_per_sm / plan.ctas_per_sm);
@@ -52,12 +52,14 @@ double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int 
                          0.141 * x_megabytes * std::log2(std::min(layout.clusters_n, 8));
   const double loop = std::pow(std::pow(on_chip, 8) + std::pow(memory, 8), 1. / 8) + rereads;
 
-  const double by_tma = (plan.tile.columns % 32 ? 0.0637 + 0.0123 : 0.0637) * area;
+  const double by_tma = (plan.tile.columns % 32 ? 0.076 : 0.0637) * area;
   const double by_partials =
-      0.137 * area + 0.234e-3 * tokens * plan.tile_n() + (plan.swapped ? 0.142 : 0.142 + 0.0529) * plan.splits;
-  const double start = (!paired ? 0.638 : tiles > sms ? 0.436 : 0) + (plan.cluster_m * plan.cluster_n > 1 ? 0.514 : 0);
+      0.137 * area + 0.234e-3 * tokens * plan.tile_n() + (plan.swapped ? 0.142 : 0.195) * plan.splits;
+  const double start = (!paired ? 0.638 : tiles > sms ? 0.436 : 0) + (shares ? 0.514 : 0);
   const double uneven = plan.splits == 3 ? 0.0521 * memory : 0;
-  return start + loop + uneven + rounds * (layout.persistent ? by_tma : by_partials);
+  // CTAs that share loads wait for each other, which shows when they have few stages.
+  const double lockstep = !shares ? 0 : paired ? 0.08 : plan.tile.rows == 256 ? 0.04 : 0;
+  return start + (1 + lockstep) * loop + uneven + rounds * (layout.persistent ? by_tma : by_partials);
 }
 
 }  // namespace

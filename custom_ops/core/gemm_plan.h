@@ -18,10 +18,11 @@ struct GemmTile {
   int rows, columns;
   constexpr bool operator==(GemmTile other) const { return rows == other.rows && columns == other.columns; }
   constexpr int warpgroups() const { return rows == 64 ? 1 : 2; }
+  // Small tiles leave registers for a second CTA.
   constexpr int most_ctas_per_sm() const { return rows * columns <= 128 * 64 ? 2 : 1; }
 };
 
-// One kernel is compiled for each.
+// One kernel is compiled for each. Tuning files name them, so none may go.
 constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},  {64, 80},  {64, 96},
                                    {128, 16},  {128, 48},  {128, 64},  {128, 80}, {128, 96}, {128, 128},
                                    {128, 160}, {128, 192}, {128, 208}, {256, 128}};
