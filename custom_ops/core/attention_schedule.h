@@ -37,12 +37,30 @@ struct Divisor {
   FDOPS_HOST_DEVICE friend int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
 };
 
+// Neighbouring decode CTAs read the same keys of different KV heads, which lie side by side in memory. On an H100 that
+// is 3% faster than each going its own way.
+constexpr int heads_abreast(int kv_heads) {
+  int heads = 8;
+  while (kv_heads % heads) --heads;
+  return heads;
+}
+
 // A problem as the kernels get it.
 struct Job : AttentionProblem {
   Divisor group, per_block, per_token;  // heads in a group, keys in a block, KV heads in a token
+  int abreast, shares;                  // decode's grid
+  Divisor bands;                        // of KV heads abreast
+  uint64_t per_share;                   // 2^64 / shares, rounded up
 
-  explicit Job(const AttentionProblem& p)
-      : AttentionProblem(p), group(p.heads / p.kv_heads), per_block(p.block_size), per_token(p.kv_heads) {
+  Job(const AttentionProblem& p, int decode_ctas)
+      : AttentionProblem(p),
+        group(p.heads / p.kv_heads),
+        per_block(p.block_size),
+        per_token(p.kv_heads),
+        abreast(heads_abreast(p.kv_heads)),
+        shares(larger(decode_ctas / abreast, 2)),
+        bands(p.kv_heads / abreast),
+        per_share(UINT64_MAX / shares + 1) {
     max_query_len = smaller(max_query_len, tokens);
   }
 };
@@ -99,25 +117,29 @@ struct RowTile {
 };
 
 FDOPS_HOST_DEVICE int row_tiles(const Job& p, const Sequence& s, int tile_rows) {
-  return ceil_div(s.rows * p.group.value, tile_rows);
+  return ceil_div<unsigned>(s.rows * p.group.value, tile_rows);
 }
 
 FDOPS_HOST_DEVICE RowTile row_tile(const Job& p, const Sequence& s, int kv_head, int index, int tile_rows) {
   return {s, kv_head, index * tile_rows, smaller(tile_rows, s.rows * p.group.value - index * tile_rows)};
 }
 
-// Decode lays all its key tiles on one line, by sequence, pass, KV head and key, and gives each CTA an equal share.
-// A unit is the stretch of that line for one RowTile. It begins with tiles that hold no keys, and stand for the time
-// it takes to start one.
+// Decode lays all its key tiles on one line, by sequence, pass, band and key, and cuts that into equal shares. A unit
+// is the stretch for one pass and band, and is one RowTile to each CTA abreast. It begins with tiles that hold no keys,
+// and stand for the time it takes to start one.
 
 constexpr int kUnitStartTiles = 2;  // tuned on an H100
 
 FDOPS_HOST_DEVICE int unit_tiles(const Job& p, const Sequence& s) {
-  return kUnitStartTiles + ceil_div(s.length - s.first_key(p), kDecodeTileKeys);
+  return kUnitStartTiles + ceil_div<unsigned>(s.length - s.first_key(p), kDecodeTileKeys);
+}
+
+FDOPS_HOST_DEVICE int decode_units(const Job& p, const Sequence& s) {
+  return p.bands.value * row_tiles(p, s, kDecodePassRows);
 }
 
 FDOPS_HOST_DEVICE int64_t decode_tiles(const Job& p, const Sequence& s) {
-  return s.decodes() ? int64_t{p.kv_heads * row_tiles(p, s, kDecodePassRows)} * unit_tiles(p, s) : 0;
+  return s.decodes() ? int64_t{decode_units(p, s)} * unit_tiles(p, s) : 0;
 }
 
 // A place on the line.
@@ -125,13 +147,13 @@ struct DecodeCursor {
   Sequence sequence;
   int b, unit, tile;
 
-  FDOPS_HOST_DEVICE static DecodeCursor at(const Job& p, int b, int64_t tiles_into_sequence) {
-    const Sequence s = read_sequence(p, b);
-    const int tiles = unit_tiles(p, s);
-    return {s, b, static_cast<int>(tiles_into_sequence / tiles), static_cast<int>(tiles_into_sequence % tiles)};
+  FDOPS_HOST_DEVICE static DecodeCursor at(const Job& p, const Sequence& s, int b, uint64_t tiles_into_sequence) {
+    const unsigned tiles = unit_tiles(p, s);
+    const int unit = tiles_into_sequence < tiles ? 0 : tiles_into_sequence / tiles;  // mostly spares the division
+    return {s, b, unit, static_cast<int>(tiles_into_sequence - uint64_t{tiles} * unit)};
   }
-  FDOPS_HOST_DEVICE RowTile rows(const Job& p) const {
-    return row_tile(p, sequence, unit % p.per_token, unit / p.per_token, kDecodePassRows);
+  FDOPS_HOST_DEVICE RowTile rows(const Job& p, int head_in_band) const {
+    return row_tile(p, sequence, unit % p.bands * p.abreast + head_in_band, unit / p.bands, kDecodePassRows);
   }
   // The first key of the tile that is `ahead` further on in this unit, or the end of the keys.
   FDOPS_HOST_DEVICE int key(const Job& p, int ahead = 0) const {
@@ -141,7 +163,7 @@ struct DecodeCursor {
   // There must be a next unit.
   FDOPS_HOST_DEVICE void next_unit(const Job& p) {
     tile = 0;
-    if (++unit < p.kv_heads * row_tiles(p, sequence, kDecodePassRows)) return;
+    if (++unit < decode_units(p, sequence)) return;
     unit = 0;
     do sequence = read_sequence(p, ++b);
     while (!sequence.decodes());

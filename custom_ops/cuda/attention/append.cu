@@ -10,15 +10,15 @@ constexpr int kThreads = 256;
 
 __device__ void plan_prefill(const Job& p, const PrefillQueue& queue) {
   const auto items = [&](const Sequence& s) { return prefill_items(p, s, queue.tile_rows); };
-  const BatchScan<kThreads> scan(p, items);
+  const BatchScan scan(p, 0, p.batch, items);
   // Only overlapping offsets can ask for more items than there are rows.
   const auto capped = [&](int64_t count) { return static_cast<int>(smaller<int64_t>(count, p.tokens * p.heads)); };
-  int64_t before = scan.before;
+  int64_t before = scan.through - scan.own;
   for (int b = scan.begin; b < scan.end; ++b) {
     queue.offsets[b] = capped(before);
     before += items(read_sequence(p, b));
   }
-  if (threadIdx.x == 0) queue.offsets[p.batch] = capped(scan.total), *queue.taken = 0;
+  if (threadIdx.x == 31) queue.offsets[p.batch] = capped(scan.through), *queue.taken = 0;
 }
 
 template <typename C>
@@ -27,17 +27,19 @@ __global__ void __launch_bounds__(kThreads, 3)
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (blockIdx.x == 0) {
-    if (queue.tile_rows) plan_prefill(p, queue);
+    if (queue.tile_rows && threadIdx.x < 32) plan_prefill(p, queue);
     return;
   }
   constexpr int kTeam = C::kDim / 16;
   const int team = (blockIdx.x - 1) * (kThreads / kTeam) + threadIdx.x / kTeam, token = team / p.per_token;
   if (token >= p.tokens || p.batch == 0) return;
 
-  NewToken<C> fresh(p, token, team % p.per_token);
+  NewToken<C> fresh(p);
+  fresh.fetch(p, token, team % p.per_token);
   const Sequence s = read_sequence(p, find_owner(p.query_offsets, p.batch, token));
   if (!s.valid || token < s.first_row || token >= s.first_row + s.rows) return;
-  fresh.store(p, s, token - s.first_row, true, [](bool, int, auto) {});
+  fresh.locate(p, s, token - s.first_row);
+  fresh.store(p, true, [](bool, int, auto) {});
 }
 
 }  // namespace

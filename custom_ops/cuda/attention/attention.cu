@@ -7,6 +7,8 @@ namespace {
 
 constexpr int kDecodeCtasPerSm = 2;  // tuned on an H100
 
+Job make_job(const AttentionProblem& problem) { return {problem, device_info().sms * kDecodeCtasPerSm}; }
+
 bool takes_sm90_prefill(const Job& p, Backend backend) {
   const bool whole_slabs = p.head_dim == 64 || p.head_dim == 128 || p.head_dim == 256;
   const bool whole_boxes = p.block_size >= 16 && (p.block_size & (p.block_size - 1)) == 0 && p.blocks > 0;
@@ -26,11 +28,11 @@ struct Scratch {
           reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(reinterpret_cast<uintptr_t>(memory) + bytes);
       bytes += round_up<int64_t>(count * sizeof *pointer, 16);
     };
-    partials.ctas = device_info().sms * kDecodeCtasPerSm;
     partials.rows =
         smaller<int64_t>(kDecodePassRows, int64_t{smaller(p.max_query_len, kMaxDecodeRows)} * p.group.value);
-    take(partials.values, int64_t{partials.ctas} * 2 * partials.rows * p.head_dim);
-    take(partials.stats, partials.ctas * 2 * partials.rows);
+    const int64_t pieces = 2 * p.abreast * p.shares;
+    take(partials.values, pieces * partials.rows * p.head_dim);
+    take(partials.stats, pieces * partials.rows);
     take(queue.taken, 1);
     take(queue.offsets, p.batch + 1);
     queue.tile_rows = 0;
@@ -40,11 +42,11 @@ struct Scratch {
 }  // namespace
 
 int64_t attention_scratch_bytes(const AttentionProblem& problem, Backend) {
-  return Scratch(Job(problem), nullptr).bytes;
+  return Scratch(make_job(problem), nullptr).bytes;
 }
 
 void attention(const AttentionProblem& problem, Backend backend, void* memory, void* stream) {
-  const Job p(problem);
+  const Job p = make_job(problem);
   Scratch scratch(p, memory);
   const bool tuned = takes_sm90_prefill(p, backend);
   if (may_prefill(p)) scratch.queue.tile_rows = tuned ? kSm90PrefillRows : sm80_prefill_rows(p.head_dim);

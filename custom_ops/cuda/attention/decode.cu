@@ -11,6 +11,7 @@ namespace fdops::cuda {
 namespace {
 
 constexpr int kThreads = 128, kWarps = 4;
+constexpr int kPrefetchBytes = 64 << 10;  // tuned on an H100
 
 template <typename C>
 struct Shared {
@@ -30,16 +31,6 @@ struct Piece {
   int first_key, end_key;
   bool begins_unit, ends_unit;
 };
-
-// The last warp writes the sequence's one new token to the caches, and keeps a copy, since the ring may miss the write.
-template <typename C>
-__device__ void append_token(const Job& p, const RowTile& tile, Shared<C>& shared) {
-  if (threadIdx.x < kThreads - C::kDim / 16) return;
-  NewToken<C> fresh(p, tile.sequence.first_row, tile.kv_head);
-  fresh.store(p, tile.sequence, 0, tile.first == 0, [&](bool is_value, int chunk, auto bits) {
-    reinterpret_cast<decltype(bits)*>(shared.new_token[is_value])[chunk] = bits;
-  });
-}
 
 // Called by the warp that copied the key.
 template <typename C>
@@ -102,15 +93,13 @@ __device__ void write_piece(const Job& p, const DecodePartials& partials, const 
   };
 #pragma unroll 1
   for (int row = threadIdx.x / kColumns; row < piece.tile.count && dim < p.head_dim; row += kThreads / kColumns) {
-    PartialRow sum = read(row);
-    if (split_keys) {
-#pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) sum.merge(read(16 * warp + row));
-    }
+    static_assert(kWarps == 4);
+    const PartialRow sum =
+        split_keys ? PartialRow::merge({read(row), read(row + 16), read(row + 32), read(row + 48)}) : read(row);
     if (piece.begins_unit && piece.ends_unit) {
-      sum.write<typename C::T>(p, piece.tile, row, dim);
+      sum.write<typename C::T>(p, RowEnd::of(p, piece.tile, row), dim);
     } else {
-      const int index = partials.index(blockIdx.x, piece.begins_unit, row);
+      const int index = partials.index(p, blockIdx.y, piece.begins_unit, row);
       *reinterpret_cast<float4*>(partials.values + index * p.head_dim + dim) = sum.values;
       if (dim == 0) partials.stats[index] = {sum.stats.maximum, sum.stats.sum};
     }
@@ -121,34 +110,83 @@ template <typename C>
 __device__ void serve(const Job& p, const DecodePartials& partials, const Piece& piece, Shared<C>& shared) {
   KeyStream<C> stream(p, piece.tile, piece.first_key, piece.end_key, shared.ring);
   const bool appends = decode_appends(p) && piece.ends_unit, split_keys = piece.tile.count <= 16;
-  if (appends) append_token(p, piece.tile, shared);
-  if (!stream.done()) stage_queries<C>(p, piece.tile, shared.q, shared.q_factors);
+  Queries<C> queries(p, piece.tile);
+
+  // The last team writes the sequence's one new token to the caches, and keeps a copy, since the ring may miss the
+  // write.
+  const bool has_token = appends && threadIdx.x >= kThreads - C::kDim / 16;
+  NewToken<C> token(p);
+  if (has_token)
+    token.fetch(p, piece.tile.sequence.first_row, piece.tile.kv_head), token.locate(p, piece.tile.sequence, 0);
+  stream.start();
+  if (has_token) {
+    token.store(p, piece.tile.first == 0, [&](bool is_value, int chunk, auto bits) {
+      reinterpret_cast<decltype(bits)*>(shared.new_token[is_value])[chunk] = bits;
+    });
+  }
+  queries.stage(shared.q, shared.q_factors);
+
   split_keys ? attend<C, true>(p, piece, appends, stream, shared) : attend<C, false>(p, piece, appends, stream, shared);
   write_piece(p, partials, piece, split_keys, shared);
   __syncthreads();
 }
 
-// With 208 registers, two CTAs leave room on their SM for two of finish.
+// Asks the L2 cache for the keys that the CTA will read first, so that memory stays busy from one kernel to the next.
+// The kernel before may still be writing them, and the metadata too, so this guess is used for nothing else.
 template <typename C>
-__global__ void __maxnreg__(C::kDim <= 128 ? 208 : 255)
+__device__ void prefetch(const Job& p, const DecodeShare& share) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kTiles = kPrefetchBytes / (2 * KeyStream<C>::kSlotBytes);
+  const int row_bytes = p.head_dim * sizeof(typename C::Cache);
+  const int first = share.cursor.key(p), keys = kTiles * kDecodeTileKeys;
+  const int end = min(share.cursor.key(p, smaller<int64_t>(share.tiles, kTiles + kUnitStartTiles)), first + keys);
+  const int column = first / p.per_block + threadIdx.x % 32 / 2;
+  const int64_t block_key = int64_t{column} * p.block_size;
+  if (block_key >= end || first == end || row_bytes % 16) return;
+
+  const int skipped = larger<int64_t>(first - block_key, 0),
+            rows = smaller<int64_t>(p.block_size, end - block_key) - skipped;
+  const int64_t row =
+      cache_row(p, share.cursor.sequence.table(p)[column], share.cursor.rows(p, blockIdx.x).kv_head, skipped);
+  const char* from = static_cast<const char*>(threadIdx.x % 2 ? p.value_cache : p.key_cache) + row * row_bytes;
+  if (row < 0) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(rows * row_bytes),
+               "l"(evict_first_policy()));
+#endif
+}
+
+// With 200 registers, two CTAs leave room on their SM for two of finish.
+template <typename C>
+__global__ void __maxnreg__(C::kDim <= 128 ? 200 : 255)
     decode(const __grid_constant__ Job p, const __grid_constant__ DecodePartials partials) {
   extern __shared__ __align__(128) char memory[];
-  if (!may_prefill(p)) wait_for_previous_kernel();
+
+  // One loop for the guess and for the real thing, so that the second finds its code in the cache. The warp that
+  // guesses has no queries to stage, so it has time to spare if there turns out to be nothing to wait for.
+  DecodeShare share;
+#pragma unroll 1
+  for (bool guessing = kLaunchesEarly && !may_prefill(p) && threadIdx.x / 32 == 2;; guessing = false) {
+    if (!guessing && !may_prefill(p)) wait_for_previous_kernel();
+    share = DecodeShare::find(p, blockIdx.y);
+    if (!guessing) break;
+    if (share.tiles > 0) prefetch<C>(p, share);
+  }
   let_next_kernel_start();
 
-  auto [share_size, left, cursor] = DecodeShare::find<kThreads>(p, blockIdx.x, gridDim.x);
+  auto& [share_size, left, cursor] = share;
   while (left > 0) {
     const int tiles = unit_tiles(p, cursor.sequence), rest = tiles - cursor.tile;
     const int taken = p.batch_invariant ? rest : smaller<int64_t>(rest, left);
     if (cursor.tile == 0 || !p.batch_invariant) {
-      serve(p, partials, {cursor.rows(p), cursor.key(p), cursor.key(p, taken), cursor.tile == 0, taken == rest},
+      serve(p, partials,
+            {cursor.rows(p, blockIdx.x), cursor.key(p), cursor.key(p, taken), cursor.tile == 0, taken == rest},
             *reinterpret_cast<Shared<C>*>(memory));
     }
     if ((left -= taken) > 0) cursor.next_unit(p);
   }
 
   // What follows must also follow prefill.
-  if (blockIdx.x == 0) wait_for_previous_kernel();
+  if (blockIdx.y == 0) wait_for_previous_kernel();
 }
 
 }  // namespace
@@ -158,7 +196,7 @@ void launch_decode(const Job& p, const DecodePartials& partials, void* stream) {
     using C = decltype(config);
     const int unused_rows = kDecodePassRows - round_up(partials.rows, 16);
     const int bytes = sizeof(Shared<C>) - unused_rows * 2 * C::kDim;
-    launch(decode<C>, {dim3(partials.ctas), kThreads, bytes}, stream, p, partials);
+    launch(decode<C>, {dim3(p.abreast, p.shares), kThreads, bytes}, stream, p, partials);
   });
 }
 

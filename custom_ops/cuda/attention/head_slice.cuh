@@ -36,6 +36,7 @@ struct RopeRow {
   int64_t offset;
   bool in_table;
 
+  RopeRow() = default;
   __device__ RopeRow(const Job& p, const Sequence& s, int row) {
     const int64_t position = p.positions.data ? p.positions[s.first_row + row] : s.index_of(row);
     in_table = 0 <= position && position < p.rope.positions;
@@ -68,7 +69,7 @@ struct Angles {
   }
 };
 
-// A slice as it lies in qkv. Nothing waits for the loads until they are unpacked.
+// A slice as it lies in qkv.
 struct RawSlice {
   uint4 chunks[2] = {};
 };
@@ -79,6 +80,12 @@ struct HeadSlice {
   int lane;
   int chunk[2];
   float x[16];
+
+  // What prepare() needs. Nothing waits for it before then.
+  const T* head = nullptr;
+  RawSlice fetched;
+  RopeRow rope_row = {};
+  Angles angles = {};
 
   __device__ explicit HeadSlice(const RopeTable& rope) : lane(threadIdx.x % kTeam) {
     const bool apart = has_pairs(rope) && !rope.interleaved;
@@ -150,7 +157,7 @@ struct HeadSlice {
   }
 
   template <bool kInterleaved>
-  __device__ void rotate(const Angles& angles) {
+  __device__ void rotate() {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float &a = x[kInterleaved ? 2 * i : i], &b = x[kInterleaved ? 2 * i + 1 : 8 + i];
@@ -160,28 +167,31 @@ struct HeadSlice {
     }
   }
 
-  // Everything that happens to a head of Q or K. A position outside the table makes it NaN.
-  __device__ void prepare(const Job& p, const RawSlice& raw, const T* head, const NormWeight& norm,
-                          const RopeRow& row) {
-    Angles angles{};
-    if (has_pairs(p.rope)) angles.load(p.rope, row, lane);
-    unpack(raw);
+  __device__ void fetch_head(const Job& p, const T* from) { head = from, fetched = load(from, p.head_dim); }
+
+  __device__ void fetch_angles(const Job& p, const Sequence& s, int row) {
+    rope_row = RopeRow(p, s, row);
+    if (has_pairs(p.rope)) angles.load(p.rope, rope_row, lane);
+  }
+
+  // Everything that happens to a head of Q or K, once both are fetched. A position outside the table makes it NaN.
+  __device__ void prepare(const Job& p, const NormWeight& norm) {
+    unpack(fetched);
     float inverse_rms = 1;
     if (norm.data) {
       inverse_rms = normalize(p);
       norm.is_float32 ? weigh(static_cast<const float*>(norm.data), p.head_dim)
                       : weigh(static_cast<const T*>(norm.data), p.head_dim);
     }
-    if (has_pairs(p.rope)) p.rope.interleaved ? rotate<true>(angles) : rotate<false>(angles);
-    if (!rotates_in_slices(p.rope)) rotate_across_lanes(p.rope, head, norm, inverse_rms, row);
-    if (p.rope.cos && !row.in_table) multiply(NAN);
+    if (has_pairs(p.rope)) p.rope.interleaved ? rotate<true>() : rotate<false>();
+    if (!rotates_in_slices(p.rope)) rotate_across_lanes(p.rope, norm, inverse_rms);
+    if (p.rope.cos && !rope_row.in_table) multiply(NAN);
   }
 
  private:
   // Where the pairs straddle lanes, each element reads its partner again. The loop stays rolled, and shifts x by one
   // each time round, because this is rare and its code lies in everybody's way.
-  __device__ void rotate_across_lanes(const RopeTable& rope, const T* head, const NormWeight& norm, float inverse_rms,
-                                      const RopeRow& row) {
+  __device__ void rotate_across_lanes(const RopeTable& rope, const NormWeight& norm, float inverse_rms) {
     const int pairs = rope.rotary_dim / 2, distance = rope.interleaved ? 1 : pairs;
 #pragma unroll 1
     for (int own = 16 * lane; own < 16 * lane + 16; ++own) {
@@ -189,7 +199,7 @@ struct HeadSlice {
       if (own < rope.rotary_dim) {
         const bool second = rope.interleaved ? own % 2 : own >= pairs;
         const int partner = second ? own - distance : own + distance;
-        const int64_t angle = row.offset + (rope.interleaved ? own / 2 : min(own, partner)) * rope.pair_stride;
+        const int64_t angle = rope_row.offset + (rope.interleaved ? own / 2 : min(own, partner)) * rope.pair_stride;
         float other = head[partner];
         if (norm.data) other = __fmul_rn(__fmul_rn(other, inverse_rms), norm_weight<T>(norm, partner));
         value = fmaf(value, rope.cos[angle], __fmul_rn(second ? other : -other, rope.sin[angle]));
@@ -213,21 +223,30 @@ struct NewToken {
   using Cache = typename C::Cache;
   using Chunk = std::conditional_t<C::kQuantized, uint2, uint4>;
   HeadSlice<T, C::kDim> slice;
-  RawSlice key, value;
-  int kv_head;
+  RawSlice value;
+  int kv_head = 0, block = 0, in_block = 0;
+  float k_scale = 1, v_scale = 1;
 
-  __device__ NewToken(const Job& p, int token, int kv_head) : slice(p.rope), kv_head(kv_head) {
-    key = slice.load(head_of<T>(p.k, token, kv_head), p.head_dim);
+  __device__ explicit NewToken(const Job& p) : slice(p.rope) {}
+
+  __device__ void fetch(const Job& p, int token, int head) {
+    kv_head = head;
+    slice.fetch_head(p, head_of<T>(p.k, token, kv_head));
     value = slice.load(head_of<T>(p.v, token, kv_head), p.head_dim);
+    if (C::kQuantized) k_scale = p.k_scale[kv_head], v_scale = p.v_scale[kv_head];
+  }
+
+  __device__ void locate(const Job& p, const Sequence& s, int row) {
+    const int index = s.index_of(row);
+    block = s.table(p)[index / p.per_block], in_block = index % p.per_block;
+    slice.fetch_angles(p, s, row);
   }
 
   // Writes to the caches if asked to, and shows every chunk to also(is_value, chunk, bits).
   template <typename Also>
-  __device__ void store(const Job& p, const Sequence& s, int row, bool to_caches, Also also) {
-    const int index = s.index_of(row), block = s.table(p)[index / p.per_block];
-    const float k_scale = C::kQuantized ? p.k_scale[kv_head] : 1, v_scale = C::kQuantized ? p.v_scale[kv_head] : 1;
-    slice.prepare(p, key, head_of<T>(p.k, s.first_row + row, kv_head), p.k_norm, RopeRow(p, s, row));
-    const int64_t to = to_caches ? cache_row(p, block, kv_head, index % p.per_block) : -1;
+  __device__ void store(const Job& p, bool to_caches, Also also) {
+    slice.prepare(p, p.k_norm);
+    const int64_t to = to_caches ? cache_row(p, block, kv_head, in_block) : -1;
     const auto put = [&](bool is_value, int which, Chunk bits) {
       const int chunk = slice.chunk[which];
       if (8 * chunk >= p.head_dim) return;

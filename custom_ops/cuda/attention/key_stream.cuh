@@ -9,7 +9,7 @@
 
 namespace fdops::cuda {
 
-template <typename C>
+template <typename C, Eviction kEviction = Eviction::kFirst>
 class KeyStream {
  public:
   static constexpr int kThreads = 128, kKeys = kDecodeTileKeys;
@@ -17,19 +17,21 @@ class KeyStream {
   static constexpr int kSlots = smaller(12, 65536 / kSlotBytes / 2 * 2);  // with Q, this fits Ada's 99 KB
   static constexpr int kBytes = kSlots * kSlotBytes;
 
-  // Starts the copies. Nobody may still be using the ring.
   __device__ KeyStream(const Job& p, const RowTile& tile, int first_key, int end_key, char* ring)
       : p_(p), table_(tile.sequence.table(p)), kv_head_(tile.kv_head), ring_(shared_address(ring)) {
     tile_key_ = first_key, end_key_ = end_key;
-    Lookup ahead[kSlots / 2 + 1];
 #pragma unroll
-    for (int i = 0; i <= kSlots / 2; ++i) ahead[i] = look_up(first_key + i * kKeys);
+    for (int i = 0; i < kSlots / 2; ++i) first_[i] = look_up(first_key + i * kKeys);
+    next_ = look_up(first_key + kSlots / 2 * kKeys);
+  }
+
+  // Starts the copies. Nobody may still be using the ring.
+  __device__ void start() {
 #pragma unroll
     for (int slot = 0; slot < kSlots - 1; ++slot) {
-      if (slot % 2 == 0) rows_ = resolve(ahead[slot / 2]);
-      copy(slot, slot % 2 ? p.value_cache : p.key_cache, first_key + slot / 2 * kKeys);
+      if (slot % 2 == 0) resolve(first_[slot / 2]);
+      copy(slot, slot % 2 ? p_.value_cache : p_.key_cache, tile_key_ + slot / 2 * kKeys);
     }
-    next_ = ahead[kSlots / 2];
   }
 
   __device__ bool done() const { return tile_key_ >= end_key_; }
@@ -51,7 +53,7 @@ class KeyStream {
   __device__ int values(Meet meet) {
     wait_for_copies<kSlots - 2>();
     meet((slot_ + 1) * kSlotBytes);
-    rows_ = resolve(next_);
+    resolve(next_);
     next_ = look_up(tile_key_ + (kSlots / 2 + 1) * kKeys);
     copy(slot_, p_.key_cache, tile_key_ + kSlots / 2 * kKeys);
     return (slot_ + 1) * kSlotBytes;
@@ -68,7 +70,11 @@ class KeyStream {
     return {key < end_key_ ? table_[key / p_.per_block] : -1, key % p_.per_block};
   }
 
-  __device__ int resolve(Lookup lookup) const { return cache_row(p_, lookup.block, kv_head_, lookup.in_block); }
+  __device__ void resolve(Lookup lookup) {
+    rows_ = cache_row(p_, lookup.block, kv_head_, lookup.in_block);
+    run_ = __shfl_sync(kAllLanes, rows_, 0);
+    if (!__all_sync(kAllLanes, rows_ >= 0 && rows_ - threadIdx.x % 16 == run_) || p_.head_dim != C::kDim) run_ = -1;
+  }
 
   __device__ void copy(int slot, const void* cache, int tile_key) const {
     if (tile_key < end_key_) {
@@ -78,14 +84,21 @@ class KeyStream {
       const char* column = static_cast<const char*>(cache) + 16 * chunk;
       const uint32_t warp_rows = ring_ + slot * kSlotBytes + threadIdx.x / 32 * 16 * kRowBytes;
       const auto for_each_row = [&](auto copy_chunk) {
-#pragma unroll
+#pragma unroll 2
         for (int i = 0; i < 16; i += kRowsAtOnce) {
           const int key = i + lane / kChunks, row = __shfl_sync(kAllLanes, rows_, key);
           copy_chunk(warp_rows + swizzled<kRowBytes>(key, chunk), column + int64_t{row} * row_bytes, row >= 0);
         }
       };
-      if (!C::kQuantized || row_bytes % 16 == 0) {
-        for_each_row([&](uint32_t to, const char* from, bool live) { copy_async<16>(to, from, live && left > 0); });
+      if (__builtin_expect(run_ >= 0, true)) {
+        const char* from = static_cast<const char*>(cache) + int64_t{run_} * kRowBytes + 16 * lane;
+#pragma unroll
+        for (int i = 0; i < 16; i += kRowsAtOnce) {
+          copy_async<16, kEviction>(warp_rows + swizzled<kRowBytes>(i + lane / kChunks, chunk), from + i * kRowBytes);
+        }
+      } else if (!C::kQuantized || row_bytes % 16 == 0) {
+        for_each_row(
+            [&](uint32_t to, const char* from, bool live) { copy_async<16, kEviction>(to, from, live && left > 0); });
       } else {
         for_each_row([&](uint32_t to, const char* from, bool live) {
           copy_async<8>(to, from, live && left > 0);
@@ -103,6 +116,8 @@ class KeyStream {
   int slot_ = 0;  // of this tile's K
   int rows_;      // this lane's cache row in the tile being copied
   Lookup next_;   // and in the tile after
+  int run_;       // the first of the warp's 16 rows, if they are one stretch of memory with no padding; else -1
+  Lookup first_[kSlots / 2];
 };
 
 }  // namespace fdops::cuda

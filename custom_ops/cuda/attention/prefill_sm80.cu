@@ -23,8 +23,10 @@ __device__ void serve(const Job& p, Shared<C>& shared) {
   using T = typename C::T;
   constexpr int kRowTiles = Shared<C>::kRows / 64;
   const RowTile& tile = shared.tile;
-  KeyStream<C> stream(p, tile, tile.first_key(p), tile.end_key(p), shared.ring);
-  stage_queries<C>(p, tile, shared.q, shared.q_factors);
+  KeyStream<C, Eviction::kNormal> stream(p, tile, tile.first_key(p), tile.end_key(p), shared.ring);
+  Queries<C> queries(p, tile);
+  stream.start();
+  queries.stage(shared.q, shared.q_factors);
 
   WarpAttention<C, kRowTiles, KeyStream<C>::kKeys> attention(p, tile, threadIdx.x / 32 * 16 * kRowTiles);
   const uint32_t ring = shared_address(shared.ring);
@@ -37,11 +39,11 @@ __device__ void serve(const Job& p, Shared<C>& shared) {
 #pragma unroll
   for (int i = 0; i < 2 * kRowTiles; ++i) {
     const int m = i / 2, r = i % 2, row = attention.row(m, r);
-    RowStats stats = attention.softmax[m].total(r);
+    const RowStats stats = attention.softmax[m].total(r);
     if (row >= tile.count) continue;
-    const int output = tile.output(p, row);
-    const float factor = stats.finish(p, tile.kv_head, tile.head(p, row), output, threadIdx.x % 4 == 0);
-    T* out = static_cast<T*>(p.out) + int64_t{output} * p.head_dim;
+    const RowEnd end = RowEnd::of(p, tile, row);
+    const float factor = end.finish(p, stats, threadIdx.x % 4 == 0);
+    T* out = static_cast<T*>(p.out) + int64_t{end.output} * p.head_dim;
     attention.for_each_pair(m, r, [&](int dim, float a, float b) {
       if (dim < p.head_dim) *reinterpret_cast<uint32_t*>(out + dim) = pack_pair<T>(a * factor, b * factor);
     });

@@ -3,8 +3,8 @@
 // A persistent CTA takes tiles of 128 packed rows from the queue, and walks each one's keys from the last backwards.
 // Its warps have four roles:
 //   1 copier     issues one TMA box per block and slab of K and V
-//   1 scheduler  takes the tile after next from the queue
-//   4 stagers    bring in the next tile's Q, normalised and rotated
+//   1 scheduler  takes the next tile from the queue, as late as it can
+//   4 stagers    bring in the next tile's Q, normalised and rotated, and carry out the last tile's result
 //   8 consumers  two warpgroups of 64 rows. Each issues the next Q K together with the last P V, and they take turns
 //                at it, so that one's softmax hides behind the other's MMAs. That loop runs on across tiles.
 // In shared memory a head is cut into slabs of 64 dimensions, each a stack of swizzled 128-byte rows.
@@ -31,20 +31,28 @@ struct Turn {
   __device__ void wait_empty(const Barrier (&empty)[kSize]) const { empty[index()].wait(count / kSize % 2 ^ 1); }
 };
 
+// A tile of rows, with what the consumers need to know worked out for them. One with no rows ends the work.
+struct Task {
+  RowTile tile;
+  int last_step, first_key;    // a step is named by its first key
+  int plain_begin, plain_end;  // the keys that every row sees as they are
+};
+
 template <int kDim>
 struct Shared {
   static constexpr int kSlabs = kDim / 64, kKeys = kTileKeys<kDim>;
-  static constexpr int kQueries = kDim <= 128 ? 2 : 1, kStages = kDim == 64 ? 4 : 2, kTiles = 4;
+  static constexpr int kQueries = kDim <= 128 ? 2 : 1, kStages = kDim == 64 ? 4 : 2;
+  static constexpr int kTasks = 16;  // more than can lie between the copier's and the last one being carried out
+  static constexpr int kOutSlabs = smaller(kSlabs, 2);  // a wider result goes in two rounds
   static constexpr int kStageBytes = kSlabs * kKeys * 128;
 
   char q[kQueries][kSlabs][kRows * 128];
   char k[kStages][kSlabs][kKeys * 128];
   char v[kStages][kSlabs][kKeys * 128];
-  char out[kConsumerWarps][16 * 128];
+  char out[kOutSlabs][kRows * 128];
   alignas(16) float q_norm[kDim];
-  // A tile with no rows ends the work. When one is taken, all but the three before it are finished.
-  RowTile tiles[kTiles];
-  Barrier tile_wanted, tile_full[kTiles], q_full[kQueries], q_empty[kQueries];
+  Task tasks[kTasks];
+  Barrier task_wanted, task_full[kTasks], q_full[kQueries], q_empty[kQueries], out_full[1], out_empty[1];
   Barrier k_full[kStages], k_empty[kStages], v_full[kStages], v_empty[kStages];
   Barrier v_landed;
 };
@@ -103,10 +111,11 @@ __device__ void copy_keys(const Job& p, const CacheMaps& maps, Shared<kDim>& sha
 
   // V trails K by one tile, as it does in the consumers.
   Boxes trailing;
-  for (Turn<S::kTiles> turn;; ++turn.count) {
-    turn.wait_full(shared.tile_full);
-    const RowTile tile = shared.tiles[turn.index()];
+  for (Turn<S::kTasks> turn;; ++turn.count) {
+    turn.wait_full(shared.task_full);
+    const RowTile tile = shared.tasks[turn.index()].tile;
     if (tile.count == 0) break;
+    arrive_as_warp(shared.task_wanted);
 
     const int first = tile.first_key(p) & -box_keys, end = (tile.end_key(p) + box_keys - 1) & -box_keys;
     const int first_live = first < tile.sequence.first_key(p) ? tile.sequence.first_key(p) : 0;
@@ -128,12 +137,15 @@ __device__ void copy_keys(const Job& p, const CacheMaps& maps, Shared<kDim>& sha
 
 template <int kDim>
 __device__ void take_tiles(const Job& p, const PrefillQueue& queue, Shared<kDim>& shared) {
-  for (Turn<Shared<kDim>::kTiles> turn;; ++turn.count) {
+  for (Turn<Shared<kDim>::kTasks> turn;; ++turn.count) {
     const RowTile tile = queue.take(p, turn.count);
-    shared.tiles[turn.index()] = tile;
-    shared.tile_full[turn.index()].arrive();
+    const Sequence& s = tile.sequence;
+    const int plain_begin = p.softcap > 0 ? INT32_MAX : s.first_key(p, tile.row(p, larger(tile.count - 1, 0)));
+    shared.tasks[turn.index()] = {tile, (tile.end_key(p) - 1) & -kTileKeys<kDim>, tile.first_key(p), plain_begin,
+                                  s.end_key(p, tile.row(p, 0))};
+    shared.task_full[turn.index()].arrive();
     if (tile.count == 0) return;
-    shared.tile_wanted.wait(turn.count % 2);
+    shared.task_wanted.wait(turn.count % 2);
   }
 }
 
@@ -180,8 +192,7 @@ struct TeamRows {
     const bool rotates = slice.has_pairs(p.rope);
     const int last = min(begin() + kCount, tile.count);
     int i = begin(), row = tile.row(p, i);
-    Angles angles{};
-    if (rotates && i < last) angles.load(p.rope, RopeRow(p, tile.sequence, row), slice.lane);
+    if (i < last) slice.fetch_angles(p, tile.sequence, row);
     wait_for_copies<0>();
     __syncwarp();
     while (i < last) {
@@ -197,13 +208,37 @@ struct TeamRows {
             slice.x[j] *= w.x, slice.x[j + 1] *= w.y, slice.x[j + 2] *= w.z, slice.x[j + 3] *= w.w;
           }
         }
-        if (rotates) slice.template rotate<kInterleaved>(angles);
+        if (rotates) slice.template rotate<kInterleaved>();
         *low = slice.template pack<T>(0), *high = slice.template pack<T>(1);
       }
-      if (rotates && i < last) angles.load(p.rope, RopeRow(p, tile.sequence, row), slice.lane);
+      if (i < last) slice.fetch_angles(p, tile.sequence, row);
     }
   }
 };
+
+// Each warp stores 32 rows of a finished tile, in whole 128-byte lines.
+template <int kDim>
+__device__ void carry_out(const Job& p, Shared<kDim>& shared, unsigned task) {
+  using S = Shared<kDim>;
+  constexpr int kRounds = S::kSlabs / S::kOutSlabs;
+  const RowTile& tile = shared.tasks[task % S::kTasks].tile;
+  const int own = threadIdx.x % kStagers, lane = own % 32, own_output = own < tile.count ? tile.output(p, own) : -1;
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    Turn<1>{task * kRounds + round}.wait_full(shared.out_full);
+#pragma unroll 4
+    for (int i = lane / 8; i < 32; i += 4) {
+      const int output = __shfl_sync(kAllLanes, own_output, i);
+      uint4* to = static_cast<uint4*>(p.out) + int64_t{output} * (kDim / 8) + round * S::kOutSlabs * 8 + lane % 8;
+#pragma unroll
+      for (int slab = 0; slab < S::kOutSlabs; ++slab) {
+        const uint4 bits = *reinterpret_cast<const uint4*>(shared.out[slab] + swizzled<128>(own - lane + i, lane % 8));
+        if (output >= 0) __stcs(to + 8 * slab, bits);
+      }
+    }
+    arrive_as_warp(shared.out_empty[0]);
+  }
+}
 
 template <typename T, int kDim>
 __device__ void stage_queries(const Job& p, Shared<kDim>& shared) {
@@ -214,21 +249,24 @@ __device__ void stage_queries(const Job& p, Shared<kDim>& shared) {
   cutlass::arch::NamedBarrier::sync(kStagers, 2);
   const float* weights = p.q_norm.data || p.scale <= 0 ? shared.q_norm : nullptr;
 
+  unsigned carried = 0;
   for (Turn<S::kQueries> turn;; ++turn.count) {
-    const Turn<S::kTiles> tile_turn{turn.count};
-    tile_turn.wait_full(shared.tile_full);
-    const TeamRows<T, kDim> rows{p, shared.tiles[tile_turn.index()], shared.q[turn.index()]};
-    if (rows.tile.count == 0) {
-      turn.wait_empty(shared.q_empty);
-      return arrive_as_warp(shared.q_full[turn.index()]);
-    }
-    const T* found = rows.find();
+    const Turn<S::kTasks> task_turn{turn.count};
+    task_turn.wait_full(shared.task_full);
+    const TeamRows<T, kDim> rows{p, shared.tasks[task_turn.index()].tile, shared.q[turn.index()]};
+    const bool ends = rows.tile.count == 0;
+    const T* found = ends ? nullptr : rows.find();
     turn.wait_empty(shared.q_empty);
-    rows.copy(found);
-    arrive_as_warp(shared.tile_wanted);
-    p.rope.interleaved ? rows.template transform<true>(weights) : rows.template transform<false>(weights);
-    cutlass::arch::fence_view_async_shared();
+    if (!ends) {
+      rows.copy(found);
+      p.rope.interleaved ? rows.template transform<true>(weights) : rows.template transform<false>(weights);
+      cutlass::arch::fence_view_async_shared();
+    }
     arrive_as_warp(shared.q_full[turn.index()]);
+    // The tile whose Q this one replaced is done by now, or nearly.
+#pragma unroll 1
+    while (carried + (ends ? 1 : S::kQueries) <= turn.count) carry_out(p, shared, carried++);
+    if (ends) return;
   }
 }
 
@@ -248,50 +286,6 @@ FDOPS_MMA(nv_bfloat16, BF16BF16, 64);
 FDOPS_MMA(nv_bfloat16, BF16BF16, 128);
 #undef FDOPS_MMA
 
-// Where a consumer warp's 16 rows go. Lanes i and i + 16 know row i.
-struct Destination {
-  int output = -1;  // in [tokens * heads]; negative past the tile's last row
-  int head = 0;
-
-  __device__ void set(const Job& p, const RowTile& tile, int warp_row) {
-    const int row = warp_row + threadIdx.x % 16;
-    output = row < tile.count ? tile.output(p, row) : -1, head = tile.head(p, row);
-  }
-};
-
-// Goes through shared memory a slab at a time, so that every store is 16 bytes of a whole 128-byte line.
-template <typename T, int kDim>
-__device__ void write_rows(const Job& p, const float (&values)[kDim / 2], const Softmax& softmax, const Destination& to,
-                           char* staging) {
-  const int lane = threadIdx.x % 32;
-  float factor[2];
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int row = lane / 4 + 8 * r, output = __shfl_sync(kAllLanes, to.output, row);
-    factor[r] =
-        softmax.total(r).finish(p, 0, __shfl_sync(kAllLanes, to.head, row), output, lane % 4 == 0 && output >= 0);
-  }
-#pragma unroll
-  for (int slab = 0; slab < kDim / 64; ++slab) {
-    __syncwarp();
-#pragma unroll
-    for (int chunk = 0; chunk < 8; chunk += 2) {
-      const auto pair = [&, v = values + 32 * slab + 4 * chunk](int i) {
-        return pack_pair<T>(v[2 * i] * factor[i % 2], v[2 * i + 1] * factor[i % 2]);
-      };
-      char* row = staging + advance_chunks(swizzled<128>(lane % 16, lane / 16), chunk);
-      cute::SM90_U32x4_STSM_N::copy(pair(0), pair(1), pair(2), pair(3), *reinterpret_cast<cute::uint128_t*>(row));
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = 4 * i + lane / 8, output = __shfl_sync(kAllLanes, to.output, row);
-      const uint4 bits = *reinterpret_cast<const uint4*>(staging + swizzled<128>(row, lane % 8));
-      if (output >= 0) static_cast<uint4*>(p.out)[int64_t{output} * (kDim / 8) + 8 * slab + lane % 8] = bits;
-    }
-  }
-}
-
 template <typename T, int kDim>
 class Consumer {
   using S = Shared<kDim>;
@@ -300,50 +294,47 @@ class Consumer {
 
  public:
   __device__ Consumer(const Job& p, S& shared)
-      : p_(p), shared_(shared), scale_(p), warp_(__shfl_sync(kAllLanes, threadIdx.x / 32 - 8, 0)) {}
+      : p_(p), shared_(shared), scale_(p), warp_(__shfl_sync(kAllLanes, threadIdx.x / 32 - 8, 0)) {
+    set_to_zero(values_), set_to_zero(weights_);
+  }
 
-  __device__ void run() {
+  __device__ __forceinline__ void run() {
     // Named barrier w lets warpgroup w issue its MMAs.
     if (warp_ >= 4) NamedBarrier::arrive(32 * kConsumerWarps, 0);
-    int tile_key = 0, first_key = 0, plain_key = 0;
+    int tile_key = 0, first_key = 0, plain_begin = 0, plain_end = 0;
     for (bool new_tile = true;;) {
-      const RowTile& tile = shared_.tiles[q_turn_.count % S::kTiles];
+      const Task& task = shared_.tasks[q_turn_.count % S::kTasks];
       if (new_tile) q_turn_.wait_full(shared_.q_full);
-      const bool has_keys = tile.count > 0, has_values = k_turn_.count > 0;
-      issue(has_keys, has_values);
-
+      const bool has_keys = task.tile.count > 0, has_values = k_turn_.count > 0;
       const Softmax last_tile = softmax_;
       if (new_tile && has_keys) {
         softmax_ = {};
-        visible_.set(p_, tile, 16 * warp_);
-        tile_key = (tile.end_key(p_) - 1) & -S::kKeys, first_key = tile.first_key(p_);
-        plain_key = p_.softcap > 0 ? INT32_MAX : tile.sequence.first_key(p_, tile.row(p_, tile.count - 1));
-        plain_end_ = tile.sequence.end_key(p_, tile.row(p_, 0));
+        visible_.set(p_, task.tile, 16 * warp_);
+        tile_key = task.last_step, first_key = task.first_key;
+        plain_begin = task.plain_begin, plain_end = task.plain_end;
       }
-      await_scores(has_keys, tile_key <= first_key);
-      if (has_keys) {
-        scale_.cap(scores_);
-        visible_.mask(scores_, tile_key);
-        softmax_.update(scores_, scale_);
-      }
-      await_values(has_values);
+      issue(has_keys, has_values);
+      await(has_keys, has_values, tile_key <= first_key);
       if (new_tile) {
-        if (has_values) write_rows<T, kDim>(p_, values_, last_tile, destination_, shared_.out[warp_]);
+        if (has_values) hand_over(last_tile, q_turn_.count - 1);
         if (!has_keys) return;
-        destination_.set(p_, tile, 16 * warp_);
         accumulates_ = false;
-      } else {
-        softmax_.correct(values_);
       }
+      scale_.cap(scores_);
+      visible_.mask(scores_, tile_key);
 
       // The steps whose keys every row sees, in a loop with nothing else in it.
-      while (tile_key - S::kKeys >= plain_key && tile_key <= plain_end_) {
-        tile_key -= S::kKeys;
-        issue(true, true);
-        await_scores(true, tile_key <= first_key);
+      for (bool lost_bet = true; lost_bet;) {
         softmax_.update(scores_, scale_);
-        await_values(true);
-        softmax_.correct(values_);
+        pack_weights<T>(weights_, scores_);
+        if (accumulates_) softmax_.correct(values_);
+        lost_bet = false;
+        while (!lost_bet && tile_key - S::kKeys >= plain_begin && tile_key <= plain_end) {
+          tile_key -= S::kKeys;
+          issue(true, true);
+          await(true, true, tile_key <= first_key);
+          lost_bet = !softmax_.template try_update<T>(weights_, scores_, scale_);
+        }
       }
       new_tile = tile_key <= first_key;
       tile_key -= S::kKeys;
@@ -353,19 +344,21 @@ class Consumer {
 
  private:
   // A step multiplies this Q K and the last step's P V. So the first P V and the last Q K are of nothing, and unused.
-  __device__ void issue(bool has_keys, bool has_values) {
+  __device__ __forceinline__ void issue(bool has_keys, bool has_values) {
     const int warpgroup = warp_ / 4;
-    const uint64_t q = wgmma_descriptor(shared_.q[q_turn_.index()][0] + warpgroup * 64 * 128);
-    const uint64_t k = wgmma_descriptor(shared_.k[k_turn_.index()]);
-    const uint64_t v = wgmma_descriptor(shared_.v[v_turn_.index()], S::kKeys * 128);
+    const uint64_t q =
+        advance_descriptor(wgmma_descriptor(shared_.q), q_turn_.index() * sizeof shared_.q[0] + warpgroup * 64 * 128);
+    const uint64_t k = advance_descriptor(wgmma_descriptor(shared_.k), k_turn_.index() * S::kStageBytes);
+    const uint64_t v =
+        advance_descriptor(wgmma_descriptor(shared_.v, S::kKeys * 128), v_turn_.index() * S::kStageBytes);
     if (has_keys) k_turn_.wait_full(shared_.k_full);
     NamedBarrier::sync(32 * kConsumerWarps, warpgroup);
     pin_registers(values_), pin_registers(weights_);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
-      wgmma<typename Mma<T, S::kKeys>::Scores>(scores_, i > 0, q + i / 4 * kRows * 8 + i % 4 * 2,
-                                               k + i / 4 * S::kKeys * 8 + i % 4 * 2);
+      wgmma<typename Mma<T, S::kKeys>::Scores>(scores_, i > 0, advance_descriptor(q, i / 4 * kRows * 128 + i % 4 * 32),
+                                               advance_descriptor(k, i / 4 * S::kKeys * 128 + i % 4 * 32));
     }
     cute::warpgroup_commit_batch();
     if (has_values) v_turn_.wait_full(shared_.v_full);
@@ -375,8 +368,9 @@ class Consumer {
       const uint32_t* a = weights_ + 4 * i;
 #pragma unroll
       for (int dim = 0; dim < kDim; dim += kN) {
-        wgmma<typename Mma<T, kN>::Values>(reinterpret_cast<float(&)[kN / 2]>(values_[dim / 2]), i > 0 || accumulates_,
-                                           a[0], a[1], a[2], a[3], v + (dim / 64 * S::kKeys + 16 * i) * 8);
+        wgmma<typename Mma<T, kN>::Values>(reinterpret_cast<float (&)[kN / 2]>(values_[dim / 2]), i > 0 || accumulates_,
+                                           a[0], a[1], a[2], a[3],
+                                           advance_descriptor(v, (dim / 64 * S::kKeys + 16 * i) * 128));
       }
     }
     cute::warpgroup_commit_batch();
@@ -384,36 +378,58 @@ class Consumer {
     accumulates_ = true;
   }
 
-  __device__ void await_scores(bool has_keys, bool ends_tile) {
-    cute::warpgroup_wait<1>();
-    pin_registers(scores_);
-    if (has_keys && threadIdx.x % 32 == 0) shared_.k_empty[k_turn_.index()].arrive();
-    if (has_keys && threadIdx.x % 32 == 0 && ends_tile) shared_.q_empty[q_turn_.index()].arrive();
-    ++k_turn_.count;
+  // Issuing P V holds the warp until that is nearly done, so waiting for Q K alone would gain nothing.
+  __device__ __forceinline__ void await(bool has_keys, bool has_values, bool ends_tile) {
+    cute::warpgroup_wait<0>();
+    pin_registers(scores_), pin_registers(values_), pin_registers(weights_);
+    if (threadIdx.x % 32 == 0) {
+      if (has_keys) shared_.k_empty[k_turn_.index()].arrive();
+      if (has_values) shared_.v_empty[v_turn_.index()].arrive();
+      if (has_keys && ends_tile) shared_.q_empty[q_turn_.index()].arrive();
+    }
+    ++k_turn_.count, v_turn_.count += has_values;
   }
 
-  __device__ void await_values(bool has_values) {
-    // This barrier has already passed. Its loop keeps ptxas from moving the wait below ahead of the exponentials.
-    pin_registers(scores_);
-    if (has_values) v_turn_.wait_full(shared_.v_full);
-    cute::warpgroup_wait<0>();
-    pin_registers(values_), pin_registers(weights_);
-    if (has_values && threadIdx.x % 32 == 0) shared_.v_empty[v_turn_.index()].arrive();
-    v_turn_.count += has_values;
-    pack_weights<T>(weights_, scores_);
+  // Leaves a finished tile's result in shared memory for the stagers.
+  __device__ __forceinline__ void hand_over(const Softmax& softmax, unsigned task) {
+    const int lane = threadIdx.x % 32;
+    float factor[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const RowStats stats = softmax.total(r);
+      factor[r] = __fdividef(1, stats.sum);
+      if (__builtin_expect(p_.sinks || p_.lse, false)) {
+        const RowTile& tile = shared_.tasks[task % S::kTasks].tile;
+        const int row = 16 * warp_ + lane / 4 + 8 * r;
+        if (row < tile.count) factor[r] = RowEnd::of(p_, tile, row).finish(p_, stats, lane % 4 == 0);
+      }
+    }
+    constexpr int kRounds = S::kSlabs / S::kOutSlabs;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      Turn<1>{task * kRounds + round}.wait_empty(shared_.out_empty);
+#pragma unroll
+      for (int chunk = 0; chunk < 8 * S::kOutSlabs; chunk += 2) {
+        const auto pair = [&, v = values_ + 4 * (8 * S::kOutSlabs * round + chunk)](int i) {
+          return pack_pair<T>(v[2 * i] * factor[i % 2], v[2 * i + 1] * factor[i % 2]);
+        };
+        char* row =
+            shared_.out[chunk / 8] + advance_chunks(swizzled<128>(16 * warp_ + lane % 16, lane / 16), chunk % 8);
+        cute::SM90_U32x4_STSM_N::copy(pair(0), pair(1), pair(2), pair(3), *reinterpret_cast<cute::uint128_t*>(row));
+      }
+      arrive_as_warp(shared_.out_full[0]);
+    }
   }
 
   const Job& p_;
   S& shared_;
   const ScoreScale scale_;
   const int warp_;
-  float values_[kDim / 2] = {}, scores_[S::kKeys / 2];
-  uint32_t weights_[S::kKeys / 4] = {};
+  float values_[kDim / 2], scores_[S::kKeys / 2];
+  uint32_t weights_[S::kKeys / 4];
   bool accumulates_ = false;
-  int plain_end_ = 0;
   Softmax softmax_;
   VisibleKeys visible_;
-  Destination destination_;
   Turn<S::kQueries> q_turn_;
   Turn<S::kStages> k_turn_, v_turn_;
 };
@@ -427,13 +443,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   S& shared = *reinterpret_cast<S*>(memory);
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&maps.keys), cute::prefetch_tma_descriptor(&maps.values);
-    for (Barrier& barrier : shared.tile_full) barrier.init(1);
+    for (Barrier& barrier : shared.task_full) barrier.init(1);
     for (int i = 0; i < S::kQueries; ++i) shared.q_full[i].init(kStagers / 32), shared.q_empty[i].init(kConsumerWarps);
     for (int i = 0; i < S::kStages; ++i) {
       shared.k_full[i].init(1), shared.k_empty[i].init(kConsumerWarps);
       shared.v_full[i].init(1), shared.v_empty[i].init(kConsumerWarps);
     }
-    shared.tile_wanted.init(kStagers / 32), shared.v_landed.init(1);
+    shared.out_full[0].init(kConsumerWarps), shared.out_empty[0].init(kStagers / 32);
+    shared.task_wanted.init(1), shared.v_landed.init(1);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -441,14 +458,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   let_next_kernel_start();
 
   if (threadIdx.x < 128) {
-    cutlass::arch::warpgroup_reg_dealloc<32>();
+    cutlass::arch::warpgroup_reg_dealloc<48>();
     if (threadIdx.x < 32) copy_keys(p, maps, shared);
     if (threadIdx.x == 32) take_tiles(p, queue, shared);
   } else if (threadIdx.x < 256) {
     cutlass::arch::warpgroup_reg_dealloc<64>();
     stage_queries<T>(p, shared);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<208>();
+    cutlass::arch::warpgroup_reg_alloc<200>();
     Consumer<T, kDim>(p, shared).run();
   }
 }

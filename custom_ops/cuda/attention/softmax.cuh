@@ -13,6 +13,13 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
+// nvcc may unroll a big member's `= {}`, or a range-for over it, too late to keep the object in registers.
+template <typename T, int kCount>
+__device__ __forceinline__ void set_to_zero(T (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) registers[i] = 0;
+}
+
 // The softmax takes the maximum before it scales, so the scale's sign goes into Q and only its size stays.
 __device__ __forceinline__ float scale_sign(const Job& p) { return (p.scale > 0) - (p.scale < 0); }
 
@@ -30,7 +37,7 @@ struct ScoreScale {
   __device__ void cap(float (&scores)[kCount]) const {
     if (before_tanh == 0) return;
 #pragma unroll
-    for (float& score : scores) score = tanhf(score * before_tanh);
+    for (int i = 0; i < kCount; ++i) scores[i] = tanhf(scores[i] * before_tanh);
   }
 };
 
@@ -66,21 +73,29 @@ struct RowStats {
 
   // While a row has seen no key, subtracting its maximum would give NaN.
   __device__ float reference() const { return maximum == -INFINITY ? 0 : maximum; }
+};
 
-  // Adds another part of the same row. Returns the factors for this part's values and for the other's.
-  __device__ float2 merge(RowStats other) {
-    const float own = maximum;
-    maximum = fmaxf(own, other.maximum);
-    const float2 factors{fast_exp2(own - reference()), fast_exp2(other.maximum - reference())};
-    sum = fmaf(sum, factors.x, __fmul_rn(other.sum, factors.y));
-    return factors;
+// What turns one row's sums into its result. Building it starts the loads that this takes.
+struct RowEnd {
+  int output;  // in [tokens * heads]
+  float sink, v_scale;
+
+  __device__ static RowEnd of(const Job& p, const RowTile& tile, int row) {
+    return {tile.output(p, row), p.sinks ? p.sinks[tile.head(p, row)] : 0,
+            p.v_scale.data ? p.v_scale[tile.kv_head] : 1};
   }
 
   // Adds the sink, writes the log-sum-exp if asked to, and returns the factor that turns values into the output.
-  __device__ float finish(const Job& p, int kv_head, int head, int output, bool write_lse) {
-    const float factor = p.sinks ? merge({p.sinks[head] * kLog2e, 1}).x : 1;
-    if (p.lse && write_lse) p.lse[output] = (maximum + __log2f(sum)) * (1 / kLog2e);
-    return __fdividef(p.v_scale.data ? factor * p.v_scale[kv_head] : factor, sum);
+  __device__ float finish(const Job& p, RowStats stats, bool write_lse) const {
+    float factor = v_scale;
+    if (p.sinks) {
+      const float own = stats.maximum, logit = sink * kLog2e;
+      stats.maximum = fmaxf(own, logit);
+      const float lowered = fast_exp2(own - stats.reference());
+      stats.sum = fmaf(stats.sum, lowered, fast_exp2(logit - stats.reference())), factor *= lowered;
+    }
+    if (p.lse && write_lse) p.lse[output] = (stats.maximum + __log2f(stats.sum)) * (1 / kLog2e);
+    return __fdividef(factor, stats.sum);
   }
 };
 
@@ -119,6 +134,24 @@ struct Softmax {
     }
   }
 
+  // update() and pack_weights() in one, on the bet that the maximums will do. If they do not, it returns false and has
+  // changed only `packed`. This spares looking for the maximums, which is a fifth of the work.
+  template <typename T, int kCount>
+  __device__ bool try_update(uint32_t (&packed)[kCount / 2], const float (&scores)[kCount], const ScoreScale& scale) {
+    float sums[2];
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const auto weight = [&](float score) { return fast_exp2(fmaf(score, scale.to_log2, -rows[i % 2].maximum)); };
+      const float a = weight(scores[2 * i]), b = weight(scores[2 * i + 1]);
+      packed[i] = pack_pair<T>(a, b);
+      sums[i % 2] = i < 2 ? a + b : sums[i % 2] + (a + b);
+    }
+    constexpr float kLargestSum = 16384;  // so that every weight fits float16
+    if (!__all_sync(kAllLanes, sums[0] + sums[1] <= kLargestSum)) return false;
+    rows[0].sum += sums[0], rows[1].sum += sums[1];
+    return true;
+  }
+
   template <int kCount>
   __device__ void correct(float (&values)[kCount]) const {
     if (__builtin_expect(raised, false)) {
@@ -147,18 +180,52 @@ struct PartialRow {
   RowStats stats;
   float4 values = {};
 
-  __device__ void merge(const PartialRow& other) {
-    const float2 factors = stats.merge(other.stats);
-    const auto mix = [&](float& own, float more) { own = fmaf(own, factors.x, __fmul_rn(more, factors.y)); };
-    mix(values.x, other.values.x), mix(values.y, other.values.y);
-    mix(values.z, other.values.z), mix(values.w, other.values.w);
+  // Expresses the sums relative to a maximum that is at least their own.
+  __device__ void raise(float maximum) {
+    const float own = stats.maximum;
+    stats.maximum = maximum;
+    const float factor = fast_exp2(own - stats.reference());
+    for_each_sum([&](float& sum) { sum = __fmul_rn(sum, factor); });
+  }
+
+  template <int kCount>
+  __device__ static PartialRow merge(const PartialRow (&parts)[kCount]) {
+    float maximum = parts[0].stats.maximum;
+#pragma unroll
+    for (const PartialRow& part : parts) maximum = fmaxf(maximum, part.stats.maximum);
+    PartialRow all{{maximum, 0}};
+#pragma unroll
+    for (const auto& [stats, values] : parts) {
+      const auto add = [factor = fast_exp2(stats.maximum - all.stats.reference())](float& sum, float more) {
+        sum = fmaf(more, factor, sum);
+      };
+      add(all.stats.sum, stats.sum), add(all.values.x, values.x), add(all.values.y, values.y);
+      add(all.values.z, values.z), add(all.values.w, values.w);
+    }
+    return all;
+  }
+
+  // Merges the parts that `lanes` neighbouring lanes hold, a power of two.
+  __device__ void merge_across(int lanes) {
+    float maximum = stats.maximum;
+#pragma unroll 1
+    for (int step = 1; step < lanes; step *= 2) maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, step));
+    raise(maximum);
+#pragma unroll 1
+    for (int step = 1; step < lanes; step *= 2) {
+      for_each_sum([&](float& sum) { sum += __shfl_xor_sync(kAllLanes, sum, step); });
+    }
+  }
+
+  template <typename Change>
+  __device__ void for_each_sum(Change change) {
+    change(stats.sum), change(values.x), change(values.y), change(values.z), change(values.w);
   }
 
   template <typename T>
-  __device__ void write(const Job& p, const RowTile& tile, int row, int dim) {
-    const int output = tile.output(p, row);
-    const float factor = stats.finish(p, tile.kv_head, tile.head(p, row), output, dim == 0);
-    *reinterpret_cast<uint2*>(static_cast<T*>(p.out) + int64_t{output} * p.head_dim + dim) = {
+  __device__ void write(const Job& p, const RowEnd& end, int dim) const {
+    const float factor = end.finish(p, stats, dim == 0);
+    *reinterpret_cast<uint2*>(static_cast<T*>(p.out) + int64_t{end.output} * p.head_dim + dim) = {
         pack_pair<T>(values.x * factor, values.y * factor), pack_pair<T>(values.z * factor, values.w * factor)};
   }
 };

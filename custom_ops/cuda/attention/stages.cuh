@@ -35,11 +35,13 @@ struct PrefillQueue {
 // A CTA leaves at most two partial results: piece 0 for a unit that began before its share, piece 1 for a unit that
 // begins within it and goes on.
 struct DecodePartials {
-  float* values;  // [ctas, 2, rows, head_dim], not yet divided by the sum
-  float2* stats;  // [ctas, 2, rows]: maximum and sum
-  int ctas, rows;
+  float* values;  // [abreast, shares, 2, rows, head_dim], not yet divided by the sum
+  float2* stats;  // [abreast, shares, 2, rows]: maximum and sum
+  int rows;
 
-  __device__ int index(int cta, bool begins_unit, int row) const { return (cta * 2 + begins_unit) * rows + row; }
+  __device__ int index(const Job& p, int share, bool begins_unit, int row) const {
+    return ((blockIdx.x * p.shares + share) * 2 + begins_unit) * rows + row;
+  }
 };
 
 void launch_append(const Job& p, const PrefillQueue& queue, void* stream);

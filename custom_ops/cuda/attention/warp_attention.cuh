@@ -33,33 +33,52 @@ __device__ __forceinline__ uint32_t widen(uint32_t bytes) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// Fills q with the tile's rows, normalised and rotated. Called by the whole CTA.
-// With an 8-bit cache each row is scaled by a power of two into float16's range; `factors` undoes that and applies
-// k_scale.
+// The tile's rows of Q, on their way to shared memory. The whole CTA takes part.
 template <typename C>
-__device__ __forceinline__ void stage_queries(const Job& p, const RowTile& tile, char* q, float* factors) {
-  using Slice = HeadSlice<typename C::T, C::kDim>;
+class Queries {
+ public:
+  // Starts the first loads, which should get ahead of the copies of K and V.
+  __device__ Queries(const Job& p, const RowTile& tile) : p_(p), tile_(tile), slice_(p.rope) {
+    fetch(threadIdx.x / Slice::kTeam);
+  }
+
+  // With an 8-bit cache each row is scaled by a power of two into float16's range; `factors` undoes that and applies
+  // k_scale.
+  __device__ void stage(char* q, float* factors) {
 #pragma unroll 1
-  for (int i = threadIdx.x / Slice::kTeam; i < tile.count; i += blockDim.x / Slice::kTeam) {
-    const int row = tile.row(p, i);
-    const auto* head = head_of<typename C::T>(p.q, tile.sequence.first_row + row, tile.head(p, i));
-    Slice slice(p.rope);
-    slice.prepare(p, slice.load(head, p.head_dim), head, p.q_norm, RopeRow(p, tile.sequence, row));
-    float factor = scale_sign(p);
+    for (int i = threadIdx.x / Slice::kTeam; i < tile_.count; fetch(i += blockDim.x / Slice::kTeam)) {
+      stage_row(i, q, factors);
+    }
+  }
+
+ private:
+  using Slice = HeadSlice<typename C::T, C::kDim>;
+
+  __device__ void fetch(int i) {
+    if (i >= tile_.count) return;
+    const int row = tile_.row(p_, i);
+    slice_.fetch_head(p_, head_of<typename C::T>(p_.q, tile_.sequence.first_row + row, tile_.head(p_, i)));
+    slice_.fetch_angles(p_, tile_.sequence, row);
+    if (C::kQuantized) k_scale_ = p_.k_scale[tile_.kv_head];
+  }
+
+  __device__ void stage_row(int i, char* q, float* factors) {
+    slice_.prepare(p_, p_.q_norm);
+    float factor = scale_sign(p_);
     if constexpr (C::kQuantized) {
       float top = 0;
 #pragma unroll
-      for (float value : slice.x) top = fmaxf(top, fabsf(value));
-      top = slice.across_team(top, [](float a, float b) { return fmaxf(a, b); });
+      for (float value : slice_.x) top = fmaxf(top, fabsf(value));
+      top = slice_.across_team(top, [](float a, float b) { return fmaxf(a, b); });
       const int exponent = max(__float_as_int(top) >> 23, 64) - 8;  // biased; the largest lands in [256, 512)
       factor *= __int_as_float((254 - exponent) << 23);
-      if (slice.lane == 0) factors[i] = __int_as_float(exponent << 23) * p.k_scale[tile.kv_head];
+      if (slice_.lane == 0) factors[i] = __int_as_float(exponent << 23) * k_scale_;
     }
-    slice.multiply(factor);
+    slice_.multiply(factor);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int chunk = slice.chunk[which];
-      const uint4 bits = slice.template pack<typename C::Operand>(which);
+      const int chunk = slice_.chunk[which];
+      const uint4 bits = slice_.template pack<typename C::Operand>(which);
       if constexpr (C::kQuantized) {
         reinterpret_cast<uint2*>(q + swizzled<2 * C::kDim>(i, chunk & ~1))[chunk % 2] = {bits.x, bits.z};
         reinterpret_cast<uint2*>(q + swizzled<2 * C::kDim>(i, chunk | 1))[chunk % 2] = {bits.y, bits.w};
@@ -68,7 +87,12 @@ __device__ __forceinline__ void stage_queries(const Job& p, const RowTile& tile,
       }
     }
   }
-}
+
+  const Job& p_;
+  const RowTile& tile_;
+  Slice slice_;
+  float k_scale_ = 1;
+};
 
 template <typename C, int kRowTiles, int kKeys>
 struct WarpAttention {
@@ -76,7 +100,7 @@ struct WarpAttention {
   using Cache = typename C::Cache;
   static constexpr int kQueryBytes = 2 * C::kDim, kKeyBytes = sizeof(Cache) * C::kDim;
 
-  float values[kRowTiles][C::kDim / 2] = {};
+  float values[kRowTiles][C::kDim / 2];
   uint32_t weights[kRowTiles][kKeys / 4];
   Softmax softmax[kRowTiles];
   VisibleKeys visible[kRowTiles];
@@ -85,7 +109,7 @@ struct WarpAttention {
 
   __device__ WarpAttention(const Job& p, const RowTile& tile, int first_row) : scale(p), first_row(first_row) {
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) visible[m].set(p, tile, first_row + 16 * m);
+    for (int m = 0; m < kRowTiles; ++m) visible[m].set(p, tile, first_row + 16 * m), set_to_zero(values[m]);
   }
 
   __device__ int row(int m, int r) const { return first_row + 16 * m + threadIdx.x % 32 / 4 + 8 * r; }

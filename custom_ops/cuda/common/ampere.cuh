@@ -24,11 +24,24 @@ __device__ __forceinline__ uint32_t advance_chunks(uint32_t offset, uint32_t chu
   return (offset ^ chunks % 8 * 16) + chunks / 8 * 128;
 }
 
+// What is read only once should leave the L2 cache first. Else deep queues of such reads lose 15% on an H100.
+enum class Eviction { kNormal, kFirst };
+
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Copies kBytes to shared memory, or writes zeros there without reading.
-template <int kBytes>
+template <int kBytes, Eviction kEviction = Eviction::kNormal>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool read = true) {
   const int bytes = read ? kBytes : 0;
-  if constexpr (kBytes == 16) {
+  if constexpr (kBytes == 16 && kEviction == Eviction::kFirst) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes),
+                 "l"(evict_first_policy())
+                 : "memory");
+  } else if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes), "n"(kBytes)

@@ -37,12 +37,18 @@ CUtensorMap tensor_map(CUtensorMapDataType type, const void* data, const cuuint6
   return map;
 }
 
-// Describes an operand to wgmma. Adding n to the result moves its start by 16 n bytes.
-// slab_bytes is the distance between 128-byte columns of a transposed operand.
+// Describes an operand to wgmma. slab_bytes is the distance between 128-byte columns of a transposed operand.
 __device__ __forceinline__ uint64_t wgmma_descriptor(const void* shared, int slab_bytes = 16) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRows = uint64_t{1024 / 16} << 32;
   return kSwizzle128 | kEightRows | uint32_t(slab_bytes / 16) << 16 |
          (cute::cast_smem_ptr_to_uint(shared) & 0x3ffff) / 16;
+}
+
+// The start address is in the descriptor's low word, and never carries out of it.
+__device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
+  uint32_t low = uint32_t(descriptor) + bytes / 16;
+  asm volatile("" : "+r"(low));  // computed here, rather than where it is used
+  return (descriptor & ~uint64_t{UINT32_MAX}) | low;
 }
 
 template <typename Op, size_t... kIndex, typename... Operands>
@@ -61,7 +67,7 @@ __device__ __forceinline__ void wgmma(float (&sum)[kCount], bool accumulate, Ope
 template <typename T, int kCount>
 __device__ __forceinline__ void pin_registers(T (&registers)[kCount]) {
 #pragma unroll
-  for (T& value : registers) cute::warpgroup_fence_operand(value);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
 }  // namespace fdops::cuda

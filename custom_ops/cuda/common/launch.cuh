@@ -56,25 +56,24 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, void* stream, c
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
   }
-  const cudaLaunchConfig_t config{shape.grid,
-                                  shape.threads,
-                                  static_cast<size_t>(shape.shared_bytes),
-                                  static_cast<cudaStream_t>(stream),
-                                  attributes,
-                                  count};
+  const cudaLaunchConfig_t config{
+      shape.grid, shape.threads, static_cast<size_t>(shape.shared_bytes), static_cast<cudaStream_t>(stream),
+      attributes, count};
   check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 
-__device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+constexpr bool kLaunchesEarly = true;
+#else
+constexpr bool kLaunchesEarly = false;
 #endif
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (kLaunchesEarly) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 __device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (kLaunchesEarly) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 }  // namespace fdops::cuda
