@@ -5,6 +5,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable, Mapping
+from random import Random
 from types import SimpleNamespace
 
 import fastdeploy_ops as ops
@@ -88,7 +89,7 @@ def _replay(graph: torch.cuda.CUDAGraph, times: int) -> float:
 def time_calls(calls: Mapping[str, Callable[[int], object]], sets: int) -> Times:
     """Median microseconds of each `call(i)`, for i in range(sets), replayed from a CUDA graph.
 
-    Contenders take turns, so that all meet the same clocks. Paddle does not know that a graph still writes to the
+    Contenders take turns in shuffled order, so that all meet the same clocks. Paddle does not know that a graph still writes to the
     outputs that its calls dropped, so a call must keep nothing that it allocates.
     """
     count = sets * math.ceil(8 / sets)
@@ -97,7 +98,8 @@ def time_calls(calls: Mapping[str, Callable[[int], object]], sets: int) -> Times
     for name, graph in graphs.items():
         _replay(graph, 1)
         replays[name] = min(max(int(ROUND_MICROSECONDS / _replay(graph, 1)), 1), 20)
-    rounds = [{name: _replay(graph, replays[name]) for name, graph in graphs.items()} for _ in range(ROUNDS)]
+    orders = (Random(index).sample(list(graphs), len(graphs)) for index in range(ROUNDS))
+    rounds = [{name: _replay(graphs[name], replays[name]) for name in order} for order in orders]
     return {name: statistics.median(times[name] for times in rounds) / count for name in graphs}
 
 

@@ -45,12 +45,25 @@ constexpr int heads_abreast(int kv_heads) {
   return heads;
 }
 
+constexpr bool is_vector_aligned(uintptr_t bytes) { return bytes % 16 == 0; }
+
+inline bool loads_as_vectors(const HeadRows& rows) {
+  return is_vector_aligned(reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.token_stride | 2 * rows.head_stride);
+}
+
+inline bool loads_as_vectors(const RopeTable& table) {
+  const uintptr_t starts = reinterpret_cast<uintptr_t>(table.cos) | reinterpret_cast<uintptr_t>(table.sin);
+  return table.pair_stride == 1 && is_vector_aligned(starts | 4 * table.slot_stride | 4 * table.position_stride);
+}
+
 // A problem as the kernels get it.
 struct Job : AttentionProblem {
   Divisor group, per_block, per_token;  // heads in a group, keys in a block, KV heads in a token
   int abreast, shares;                  // decode's grid
   Divisor bands;                        // of KV heads abreast
   uint64_t per_share;                   // 2^64 / shares, rounded up
+  bool vector_qkv, vector_angles;
+  bool rotates_in_slices;  // every 16 dimensions are either eight whole pairs or not rotated at all
 
   Job(const AttentionProblem& p, int decode_ctas)
       : AttentionProblem(p),
@@ -60,8 +73,28 @@ struct Job : AttentionProblem {
         abreast(heads_abreast(p.kv_heads)),
         shares(larger(decode_ctas / abreast, 2)),
         bands(p.kv_heads / abreast),
-        per_share(UINT64_MAX / shares + 1) {
+        per_share(UINT64_MAX / shares + 1),
+        vector_qkv(loads_as_vectors(q) && loads_as_vectors(k) && loads_as_vectors(v)),
+        vector_angles(loads_as_vectors(rope)),
+        rotates_in_slices(rope.rotary_dim % 16 == 0) {
     max_query_len = smaller(max_query_len, tokens);
+  }
+
+  bool is_plain() const {
+    return vector_qkv && rotates_in_slices && causal && window == kMaxContext && softcap == 0 && !batch_invariant &&
+           !sinks && !lse && !q_norm.data && !k_norm.data && !positions.data;
+  }
+
+  // For a plain job this is the same job, from which the compiler can drop the code of all those options. Even unused,
+  // that code would cost a short prefill or decode a tenth of its time on an H100.
+  template <bool kPlain>
+  FDOPS_HOST_DEVICE Job knowing() const {
+    Job p = *this;
+    if constexpr (kPlain) {
+      p.vector_qkv = p.rotates_in_slices = p.causal = true, p.window = kMaxContext, p.softcap = 0;
+      p.batch_invariant = false, p.sinks = p.lse = nullptr, p.q_norm = p.k_norm = {}, p.positions = {};
+    }
+    return p;
   }
 };
 
@@ -75,7 +108,9 @@ struct Sequence {
   FDOPS_HOST_DEVICE bool prefills() const { return valid && rows > kMaxDecodeRows; }
   FDOPS_HOST_DEVICE int index_of(int row) const { return length - rows + row; }
   // A row sees the keys from first_key(row) up to, but not including, end_key(row).
-  FDOPS_HOST_DEVICE int first_key(const Job& p, int row = 0) const { return larger(index_of(row) - p.window + 1, 0); }
+  FDOPS_HOST_DEVICE int first_key(const Job& p, int row = 0) const {
+    return p.window == kMaxContext ? 0 : larger(index_of(row) - p.window + 1, 0);
+  }
   FDOPS_HOST_DEVICE int end_key(const Job& p, int row) const { return p.causal ? index_of(row) + 1 : length; }
   FDOPS_HOST_DEVICE const int32_t* table(const Job& p) const { return p.block_tables + int64_t{slot} * p.max_blocks; }
 };
@@ -128,7 +163,7 @@ FDOPS_HOST_DEVICE RowTile row_tile(const Job& p, const Sequence& s, int kv_head,
 // is the stretch for one pass and band, and is one RowTile to each CTA abreast. It begins with tiles that hold no keys,
 // and stand for the time it takes to start one.
 
-constexpr int kUnitStartTiles = 2;  // tuned on an H100
+constexpr int kUnitStartTiles = 3;  // tuned on an H100
 
 FDOPS_HOST_DEVICE int unit_tiles(const Job& p, const Sequence& s) {
   return kUnitStartTiles + ceil_div<unsigned>(s.length - s.first_key(p), kDecodeTileKeys);

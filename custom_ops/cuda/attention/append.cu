@@ -23,7 +23,8 @@ __device__ void plan_prefill(const Job& p, const PrefillQueue& queue) {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 3)
-    append(const __grid_constant__ Job p, const __grid_constant__ PrefillQueue queue) {
+    append(const __grid_constant__ Job job, const __grid_constant__ PrefillQueue queue) {
+  const Job p = job.knowing<C::kPlain>();
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (blockIdx.x == 0) {
@@ -34,12 +35,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int team = (blockIdx.x - 1) * (kThreads / kTeam) + threadIdx.x / kTeam, token = team / p.per_token;
   if (token >= p.tokens || p.batch == 0) return;
 
-  NewToken<C> fresh(p);
-  fresh.fetch(p, token, team % p.per_token);
+  NewToken<C> fresh(p, token, team % p.per_token);
   const Sequence s = read_sequence(p, find_owner(p.query_offsets, p.batch, token));
   if (!s.valid || token < s.first_row || token >= s.first_row + s.rows) return;
-  fresh.locate(p, s, token - s.first_row);
-  fresh.store(p, true, [](bool, int, auto) {});
+  fresh.store(p, s, token - s.first_row, true, [](bool, int, auto) {});
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
 // Chooses the kernels of an attention call and lays out their scratch.
-#include "cuda/attention/head_slice.cuh"
 #include "cuda/attention/stages.cuh"
 
 namespace fdops::cuda {
@@ -12,9 +11,8 @@ Job make_job(const AttentionProblem& problem) { return {problem, device_info().s
 bool takes_sm90_prefill(const Job& p, Backend backend) {
   const bool whole_slabs = p.head_dim == 64 || p.head_dim == 128 || p.head_dim == 256;
   const bool whole_boxes = p.block_size >= 16 && (p.block_size & (p.block_size - 1)) == 0 && p.blocks > 0;
-  const bool aligned_q = is_aligned(p.q.data, 16) && p.q.token_stride % 8 == 0 && p.q.head_stride % 8 == 0;
-  return backend == Backend::kSm90 && p.cache_dtype == p.dtype && whole_slabs && whole_boxes && aligned_q &&
-         rotates_in_slices(p.rope);
+  return backend == Backend::kSm90 && p.cache_dtype == p.dtype && whole_slabs && whole_boxes && loads_as_vectors(p.q) &&
+         p.rotates_in_slices;
 }
 
 struct Scratch {

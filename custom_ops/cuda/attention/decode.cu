@@ -1,8 +1,11 @@
 // Decode, for sequences of up to kMaxDecodeRows rows, on every card. It is bound by reading K and V once.
 //
 // A fixed grid shares all key tiles equally (core/attention_schedule.h), so a CTA serves a few units, the first and
-// the last perhaps in part. For up to 16 packed rows its four warps split each tile's keys; for more, the rows.
-// With batch_invariant no unit is split: it goes whole to the CTA in whose share it begins.
+// the last perhaps in part. With batch_invariant no unit is split: it goes whole to the CTA in whose share it begins.
+//
+// Four warps attend: for up to 16 packed rows they split each tile's keys, and for more, the rows. While they start
+// their copies, two helper warps stage Q and append the new token. A small batch's time is the length of these chains
+// of instructions, at 4 or 5 cycles each.
 #include "cuda/attention/batch_scan.cuh"
 #include "cuda/attention/key_stream.cuh"
 #include "cuda/attention/warp_attention.cuh"
@@ -10,7 +13,12 @@
 namespace fdops::cuda {
 namespace {
 
-constexpr int kThreads = 128, kWarps = 4;
+constexpr int kWarps = 4, kAttenders = 32 * kWarps;
+// Wide heads leave no registers for helpers, so there the attenders do that work too.
+template <typename C>
+constexpr int kHelpers = C::kDim <= 128 ? 64 : 0;
+template <typename C>
+constexpr int kThreads = kAttenders + kHelpers<C>;
 constexpr int kPrefetchBytes = 64 << 10;  // tuned on an H100
 
 template <typename C>
@@ -25,12 +33,34 @@ struct Shared {
   alignas(128) char q[kDecodePassRows * 2 * C::kDim];      // only as many rows as the call can need are allocated
 };
 
+// The helpers write Q and the new token only between a piece's last tile and the next one's first.
+__device__ __forceinline__ void sync_all() { asm volatile("bar.sync 0;" ::: "memory"); }
+__device__ __forceinline__ void sync_attenders() { asm volatile("bar.sync 2, %0;" ::"n"(kAttenders) : "memory"); }
+
 // The part of a unit that one CTA serves.
 struct Piece {
   RowTile tile;
   int first_key, end_key;
   bool begins_unit, ends_unit;
+
+  __device__ bool appends(const Job& p) const { return decode_appends(p) && ends_unit; }
 };
+
+// The last team writes the sequence's one new token to the caches, and keeps a copy, since the ring may miss the write.
+template <typename C>
+__device__ void stage_inputs(const Job& p, const Piece& piece, Shared<C>& shared) {
+  if (piece.appends(p) && threadIdx.x >= kThreads<C> - C::kDim / 16) {
+    NewToken<C> token(p, piece.tile.sequence.first_row, piece.tile.kv_head);
+    token.store(p, piece.tile.sequence, 0, piece.tile.first == 0, [&](bool is_value, int chunk, auto bits) {
+      reinterpret_cast<decltype(bits)*>(shared.new_token[is_value])[chunk] = bits;
+    });
+  }
+  constexpr int kStagers = kHelpers<C> ? kHelpers<C> : kAttenders;
+  if (piece.first_key < piece.end_key) {
+    stage_queries<C>(p, piece.tile, threadIdx.x % kStagers, kStagers, shared.q, shared.q_factors);
+  }
+  __syncwarp();
+}
 
 // Called by the warp that copied the key.
 template <typename C>
@@ -46,20 +76,19 @@ __device__ void insert_token(const Job& p, char* slot, int key, const char* toke
 
 // Leaves each warp's result in its 16 rows of shared.values and shared.stats.
 template <typename C, bool kSplitKeys>
-__device__ void attend(const Job& p, const Piece& piece, bool appends, KeyStream<C>& stream, Shared<C>& shared) {
+__device__ void attend(const Job& p, const Piece& piece, KeyStream<C>& stream, Shared<C>& shared) {
   const int warp = threadIdx.x / 32, warp_key = kSplitKeys ? 16 * warp : 0;
   WarpAttention<C, 1, kSplitKeys ? 16 : kDecodeTileKeys> attention(p, piece.tile, kSplitKeys ? 0 : 16 * warp);
   const bool has_rows = kSplitKeys || attention.first_row < piece.tile.count;
   const uint32_t warp_ring = shared_address(shared.ring) + warp_key * KeyStream<C>::kRowBytes;
 
-  __syncthreads();
+  sync_all();
   for (; !stream.done(); stream.next_tile()) {
     const int last_key = piece.end_key - 1 - stream.tile_key();
     const auto meet = [&](const char* token) {
       return [&, token](int slot) {
-        if (__builtin_expect(appends && last_key / 16 == warp, false))
-          insert_token<C>(p, shared.ring + slot, last_key, token);
-        kSplitKeys ? __syncwarp() : __syncthreads();
+        if (piece.appends(p) && last_key / 16 == warp) insert_token<C>(p, shared.ring + slot, last_key, token);
+        kSplitKeys ? __syncwarp() : sync_attenders();
       };
     };
     const uint32_t keys = warp_ring + stream.keys(meet(shared.new_token[0]));
@@ -68,7 +97,7 @@ __device__ void attend(const Job& p, const Piece& piece, bool appends, KeyStream
     if (has_rows) attention.accumulate(values);
   }
 
-  __syncthreads();
+  sync_all();
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const RowStats stats = attention.softmax[0].total(r);
@@ -79,7 +108,7 @@ __device__ void attend(const Job& p, const Piece& piece, bool appends, KeyStream
       *reinterpret_cast<float2*>(&shared.values[row][dim ^ row % 4 * 8]) = {a, b};
     });
   }
-  __syncthreads();
+  sync_attenders();
 }
 
 // Merges the warps' results, into the output if the piece is a whole unit.
@@ -92,7 +121,7 @@ __device__ void write_piece(const Job& p, const DecodePartials& partials, const 
     return PartialRow{shared.stats[row], *reinterpret_cast<const float4*>(&shared.values[row][dim ^ row % 4 * 8])};
   };
 #pragma unroll 1
-  for (int row = threadIdx.x / kColumns; row < piece.tile.count && dim < p.head_dim; row += kThreads / kColumns) {
+  for (int row = threadIdx.x / kColumns; row < piece.tile.count && dim < p.head_dim; row += kAttenders / kColumns) {
     static_assert(kWarps == 4);
     const PartialRow sum =
         split_keys ? PartialRow::merge({read(row), read(row + 16), read(row + 32), read(row + 48)}) : read(row);
@@ -109,26 +138,11 @@ __device__ void write_piece(const Job& p, const DecodePartials& partials, const 
 template <typename C>
 __device__ void serve(const Job& p, const DecodePartials& partials, const Piece& piece, Shared<C>& shared) {
   KeyStream<C> stream(p, piece.tile, piece.first_key, piece.end_key, shared.ring);
-  const bool appends = decode_appends(p) && piece.ends_unit, split_keys = piece.tile.count <= 16;
-  Queries<C> queries(p, piece.tile);
-
-  // The last team writes the sequence's one new token to the caches, and keeps a copy, since the ring may miss the
-  // write.
-  const bool has_token = appends && threadIdx.x >= kThreads - C::kDim / 16;
-  NewToken<C> token(p);
-  if (has_token)
-    token.fetch(p, piece.tile.sequence.first_row, piece.tile.kv_head), token.locate(p, piece.tile.sequence, 0);
-  stream.start();
-  if (has_token) {
-    token.store(p, piece.tile.first == 0, [&](bool is_value, int chunk, auto bits) {
-      reinterpret_cast<decltype(bits)*>(shared.new_token[is_value])[chunk] = bits;
-    });
-  }
-  queries.stage(shared.q, shared.q_factors);
-
-  split_keys ? attend<C, true>(p, piece, appends, stream, shared) : attend<C, false>(p, piece, appends, stream, shared);
+  if constexpr (kHelpers<C> == 0) stage_inputs(p, piece, shared);
+  const bool split_keys = piece.tile.count <= 16;
+  split_keys ? attend<C, true>(p, piece, stream, shared) : attend<C, false>(p, piece, stream, shared);
   write_piece(p, partials, piece, split_keys, shared);
-  __syncthreads();
+  sync_attenders();
 }
 
 // Asks the L2 cache for the keys that the CTA will read first, so that memory stays busy from one kernel to the next.
@@ -155,17 +169,18 @@ __device__ void prefetch(const Job& p, const DecodeShare& share) {
 #endif
 }
 
-// With 200 registers, two CTAs leave room on their SM for two of finish.
 template <typename C>
-__global__ void __maxnreg__(C::kDim <= 128 ? 200 : 255)
-    decode(const __grid_constant__ Job p, const __grid_constant__ DecodePartials partials) {
+__global__ void __launch_bounds__(kThreads<C>, 2)
+    decode(const __grid_constant__ Job job, const __grid_constant__ DecodePartials partials) {
+  const Job p = job.knowing<C::kPlain>();
   extern __shared__ __align__(128) char memory[];
 
-  // One loop for the guess and for the real thing, so that the second finds its code in the cache. The warp that
-  // guesses has no queries to stage, so it has time to spare if there turns out to be nothing to wait for.
+  // One loop for the guess and for the real thing, so that the second finds its code in the cache.
+  // The warp that guesses has the most time to spare if there turns out to be nothing to wait for.
   DecodeShare share;
 #pragma unroll 1
-  for (bool guessing = kLaunchesEarly && !may_prefill(p) && threadIdx.x / 32 == 2;; guessing = false) {
+  for (bool guessing = kLaunchesEarly && !may_prefill(p) && threadIdx.x / 32 == kThreads<C> / 32 - 2;;
+       guessing = false) {
     if (!guessing && !may_prefill(p)) wait_for_previous_kernel();
     share = DecodeShare::find(p, blockIdx.y);
     if (!guessing) break;
@@ -178,15 +193,20 @@ __global__ void __maxnreg__(C::kDim <= 128 ? 200 : 255)
     const int tiles = unit_tiles(p, cursor.sequence), rest = tiles - cursor.tile;
     const int taken = p.batch_invariant ? rest : smaller<int64_t>(rest, left);
     if (cursor.tile == 0 || !p.batch_invariant) {
-      serve(p, partials,
-            {cursor.rows(p, blockIdx.x), cursor.key(p), cursor.key(p, taken), cursor.tile == 0, taken == rest},
-            *reinterpret_cast<Shared<C>*>(memory));
+      const Piece piece{cursor.rows(p, blockIdx.x), cursor.key(p), cursor.key(p, taken), cursor.tile == 0,
+                        taken == rest};
+      auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+      if (kHelpers<C> == 0 || threadIdx.x < kAttenders) {
+        serve(p, partials, piece, shared);
+      } else {
+        stage_inputs(p, piece, shared), sync_all(), sync_all();
+      }
     }
     if ((left -= taken) > 0) cursor.next_unit(p);
   }
 
   // What follows must also follow prefill.
-  if (blockIdx.y == 0) wait_for_previous_kernel();
+  if (blockIdx.x == 0 && blockIdx.y == gridDim.y - 1) wait_for_previous_kernel();
 }
 
 }  // namespace
@@ -195,8 +215,9 @@ void launch_decode(const Job& p, const DecodePartials& partials, void* stream) {
   with_config(p, [&](auto config) {
     using C = decltype(config);
     const int unused_rows = kDecodePassRows - round_up(partials.rows, 16);
-    const int bytes = sizeof(Shared<C>) - unused_rows * 2 * C::kDim;
-    launch(decode<C>, {dim3(p.abreast, p.shares), kThreads, bytes}, stream, p, partials);
+    // No SM may get a third CTA, which would fall behind.
+    const int bytes = larger<int>(sizeof(Shared<C>) - unused_rows * 2 * C::kDim, device_info().shared_bytes_per_sm / 3);
+    launch(decode<C>, {dim3(p.abreast, p.shares), kThreads<C>, bytes}, stream, p, partials);
   });
 }
 

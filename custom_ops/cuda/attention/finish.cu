@@ -40,52 +40,64 @@ __device__ void fill_rows(const Job& p, int begin, int end, float value, float l
 }
 
 template <typename T>
-__device__ void merge_unit(const Job& p, const DecodePartials& partials) {
-  const auto [share_size, share_tiles, cursor] = DecodeShare::find(p, blockIdx.y + 1);
-  if (share_tiles == 0 || cursor.tile == 0 || !is_sound(p, cursor.sequence)) return;
-  const int size = smaller<int64_t>(share_size, kMaxContext);
-  const int earlier = ceil_div(cursor.tile, size), first_share = blockIdx.y + 1 - earlier;
-  const int pieces = earlier + ceil_div(unit_tiles(p, cursor.sequence) - cursor.tile, size);
+__device__ void merge_unit(const Job& p, const DecodePartials& partials, const DecodeShare& next) {
+  const auto& [share_size, share_tiles, cursor] = next;
+  if (share_tiles == 0 || cursor.tile == 0) return;
+  const unsigned size = smaller<int64_t>(share_size, kMaxContext);
+  const int earlier = ceil_div<unsigned>(cursor.tile, size), first_share = blockIdx.y + 1 - earlier;
+  const int pieces = earlier + ceil_div<unsigned>(unit_tiles(p, cursor.sequence) - cursor.tile, size);
 
-  // An item is four dimensions of one row. Its pieces are spread over `lanes` lanes, so that one round of loads does.
+  // An item is four dimensions of one row. Its pieces are spread over lanes, so that mostly one round of loads does.
   const RowTile tile = cursor.rows(p, blockIdx.x);
-  const int columns = p.head_dim / 4, items_each = ceil_div(tile.count * columns, pieces - 1);
-  const int begin = (earlier - 1) * items_each, end = min(begin + items_each, tile.count * columns);
-  int lanes = 1;
-  while (lanes < 32 && lanes * kPiecesAtOnce < pieces) lanes *= 2;
-  const int lane = threadIdx.x % lanes;
+  const int column_bits = 32 - __clz(p.head_dim / 4 - 1), lane_bits = min(32 - __clz((pieces - 1) / kPiecesAtOnce), 5);
+  const int lanes = 1 << lane_bits, items = tile.count << column_bits, items_at_once = kThreads >> lane_bits;
+  int round = (earlier - 1) * items_at_once;
+  if (round >= items || !is_sound(p, cursor.sequence)) return;
 
-  for (int round = begin; round < end; round += kThreads / lanes) {
-    const int item = round + threadIdx.x / lanes, row = item / columns, dim = item % columns * 4;
-    const RowEnd row_end = RowEnd::of(p, tile, min(row, tile.count - 1));
-    wait_for_previous_kernel();
+#pragma unroll 1
+  for (; round < items; round += (pieces - 1) * items_at_once) {
+    const int item = round + (threadIdx.x >> lane_bits), lane = threadIdx.x & lanes - 1;
+    const int row = min(item >> column_bits, tile.count - 1),
+              dim = min(4 * (item & (1 << column_bits) - 1), p.head_dim - 4);
+    RowEnd row_end = RowEnd::of(p, tile, row);
+    compute_now(row_end.output);
     PartialRow sum;
 #pragma unroll 1
-    for (int first = lane; item < end && first < pieces; first += lanes * kPiecesAtOnce) {
+    for (int first = 0; first < pieces; first += lanes * kPiecesAtOnce) {
+      unsigned index[kPiecesAtOnce];
+#pragma unroll
+      for (int i = 0; i < kPiecesAtOnce; ++i) {
+        const int piece = first + i * lanes + lane;
+        index[i] = piece < pieces ? partials.index(p, first_share + piece, piece == 0, row) : ~0u;
+        compute_now(index[i]);
+      }
+      wait_for_previous_kernel();
       PartialRow parts[kPiecesAtOnce + 1] = {sum};
 #pragma unroll
       for (int i = 0; i < kPiecesAtOnce; ++i) {
-        if (const int piece = first + i * lanes; piece < pieces) {
-          const int index = partials.index(p, first_share + piece, piece == 0, row);
-          const float2 stats = partials.stats[index];
-          parts[i + 1] = {{stats.x, stats.y},
-                          *reinterpret_cast<const float4*>(partials.values + index * p.head_dim + dim)};
-        }
+        if (index[i] == ~0u) continue;
+        const float2 stats = partials.stats[index[i]];
+        parts[i + 1] = {{stats.x, stats.y},
+                        *reinterpret_cast<const float4*>(partials.values + (index[i] * p.head_dim + dim))};
       }
       sum = PartialRow::merge(parts);
     }
     sum.merge_across(lanes);
-    if (item < end && lane == 0) sum.write<T>(p, row_end, dim);
+    if (item == (row << column_bits) + dim / 4 && lane == 0) sum.write<T>(p, row_end, dim);
   }
 }
 
-template <typename T>
+template <typename T, bool kPlain>
 __global__ void __launch_bounds__(kThreads, 9)
-    finish(const __grid_constant__ Job p, const __grid_constant__ DecodePartials partials) {
+    finish(const __grid_constant__ Job job, const __grid_constant__ DecodePartials partials) {
+  const Job p = job.knowing<kPlain>();
   let_next_kernel_start();
   const int cta = blockIdx.y * gridDim.x + blockIdx.x, ctas = gridDim.x * gridDim.y;
-  const int padding = max(0, min(p.query_offsets[p.batch], p.tokens));
-  fill_rows<T>(p, padding, p.tokens, 0, -INFINITY, cta * kThreads + threadIdx.x, ctas * kThreads);
+  const int live_rows = p.query_offsets[p.batch];
+  const DecodeShare next = DecodeShare::find(p, blockIdx.y + 1);
+  if (live_rows < p.tokens) {
+    fill_rows<T>(p, max(live_rows, 0), p.tokens, 0, -INFINITY, cta * kThreads + threadIdx.x, ctas * kThreads);
+  }
 
   // From the grid's far end, where a small batch leaves CTAs with nothing to merge.
   for (int b = ctas - 1 - cta; b < p.batch; b += ctas) {
@@ -94,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 9)
     wait_for_previous_kernel();
     fill_rows<T>(p, s.first_row, s.first_row + s.rows, NAN, NAN, threadIdx.x, kThreads);
   }
-  if (!p.batch_invariant) merge_unit<T>(p, partials);
+  if (!p.batch_invariant) merge_unit<T>(p, partials, next);
 
   // What follows must also follow decode.
   if (cta == 0) wait_for_previous_kernel();
@@ -103,8 +115,10 @@ __global__ void __launch_bounds__(kThreads, 9)
 }  // namespace
 
 void launch_finish(const Job& p, const DecodePartials& partials, void* stream) {
-  const auto kernel = p.dtype == FDOPS_FLOAT16 ? finish<half> : finish<nv_bfloat16>;
-  launch(kernel, {dim3(p.abreast, p.shares), kThreads}, stream, p, partials);
+  with_config(p, [&](auto config) {
+    using C = decltype(config);
+    launch(finish<typename C::T, C::kPlain>, {dim3(p.abreast, p.shares), kThreads}, stream, p, partials);
+  });
 }
 
 }  // namespace fdops::cuda

@@ -8,17 +8,14 @@
 
 namespace fdops::cuda {
 
-// Whether every slice is either eight whole pairs or not rotated at all.
-FDOPS_HOST_DEVICE bool rotates_in_slices(const RopeTable& rope) { return rope.rotary_dim % 16 == 0; }
-
 template <typename T>
 __device__ __forceinline__ const T* head_of(const HeadRows& rows, int token, int head) {
   return static_cast<const T*>(rows.data) + token * rows.token_stride + head * rows.head_stride;
 }
 
 template <typename T>
-__device__ __forceinline__ uint4 load_chunk(const T* from) {
-  if (is_aligned(from, 16)) return *reinterpret_cast<const uint4*>(from);
+__device__ __forceinline__ uint4 load_chunk(const Job& p, const T* from) {
+  if (p.vector_qkv) return *reinterpret_cast<const uint4*>(from);
   const auto pair = [bits = reinterpret_cast<const uint16_t*>(from)](int i) {
     return bits[2 * i] | uint32_t{bits[2 * i + 1]} << 16;
   };
@@ -52,10 +49,11 @@ __device__ __forceinline__ void spread(float* to, float4 from) {
 struct Angles {
   float cos[8], sin[8];
 
-  __device__ void load(const RopeTable& table, const RopeRow& row, int lane) {
+  __device__ void load(const Job& p, const RopeRow& row, int lane) {
+    const RopeTable& table = p.rope;
     const int64_t offset = row.offset + 8 * lane * table.pair_stride;
     const float *cosines = table.cos + offset, *sines = table.sin + offset;
-    if (table.pair_stride == 1 && is_aligned(cosines, 16) && is_aligned(sines, 16)) {
+    if (p.vector_angles) {
 #pragma unroll
       for (int i = 0; i < 8; i += 4) {
         spread(cos + i, *reinterpret_cast<const float4*>(cosines + i));
@@ -87,22 +85,20 @@ struct HeadSlice {
   RopeRow rope_row = {};
   Angles angles = {};
 
-  __device__ explicit HeadSlice(const RopeTable& rope) : lane(threadIdx.x % kTeam) {
-    const bool apart = has_pairs(rope) && !rope.interleaved;
+  __device__ explicit HeadSlice(const Job& p) : lane(threadIdx.x % kTeam) {
+    const bool apart = has_pairs(p) && !p.rope.interleaved;
     chunk[0] = apart ? lane : 2 * lane;
-    chunk[1] = apart ? lane + rope.rotary_dim / 16 : 2 * lane + 1;
+    chunk[1] = apart ? lane + p.rope.rotary_dim / 16 : 2 * lane + 1;
   }
 
-  __device__ bool has_pairs(const RopeTable& rope) const {
-    return rotates_in_slices(rope) && 16 * lane < rope.rotary_dim;
-  }
+  __device__ bool has_pairs(const Job& p) const { return p.rotates_in_slices && 16 * lane < p.rope.rotary_dim; }
   __device__ int dim(int i) const { return 8 * chunk[i / 8] + i % 8; }
 
-  __device__ RawSlice load(const T* head, int head_dim) const {
+  __device__ RawSlice load(const Job& p, const T* head) const {
     RawSlice raw;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      if (8 * chunk[which] < head_dim) raw.chunks[which] = load_chunk(head + 8 * chunk[which]);
+      if (8 * chunk[which] < p.head_dim) raw.chunks[which] = load_chunk(p, head + 8 * chunk[which]);
     }
     return raw;
   }
@@ -167,11 +163,11 @@ struct HeadSlice {
     }
   }
 
-  __device__ void fetch_head(const Job& p, const T* from) { head = from, fetched = load(from, p.head_dim); }
+  __device__ void fetch_head(const Job& p, const T* from) { head = from, fetched = load(p, from); }
 
   __device__ void fetch_angles(const Job& p, const Sequence& s, int row) {
     rope_row = RopeRow(p, s, row);
-    if (has_pairs(p.rope)) angles.load(p.rope, rope_row, lane);
+    if (has_pairs(p)) angles.load(p, rope_row, lane);
   }
 
   // Everything that happens to a head of Q or K, once both are fetched. A position outside the table makes it NaN.
@@ -183,8 +179,8 @@ struct HeadSlice {
       norm.is_float32 ? weigh(static_cast<const float*>(norm.data), p.head_dim)
                       : weigh(static_cast<const T*>(norm.data), p.head_dim);
     }
-    if (has_pairs(p.rope)) p.rope.interleaved ? rotate<true>() : rotate<false>();
-    if (!rotates_in_slices(p.rope)) rotate_across_lanes(p.rope, norm, inverse_rms);
+    if (has_pairs(p)) p.rope.interleaved ? rotate<true>() : rotate<false>();
+    if (!p.rotates_in_slices) rotate_across_lanes(p.rope, norm, inverse_rms);
     if (p.rope.cos && !rope_row.in_table) multiply(NAN);
   }
 
@@ -224,29 +220,21 @@ struct NewToken {
   using Chunk = std::conditional_t<C::kQuantized, uint2, uint4>;
   HeadSlice<T, C::kDim> slice;
   RawSlice value;
-  int kv_head = 0, block = 0, in_block = 0;
-  float k_scale = 1, v_scale = 1;
+  int kv_head;
 
-  __device__ explicit NewToken(const Job& p) : slice(p.rope) {}
-
-  __device__ void fetch(const Job& p, int token, int head) {
-    kv_head = head;
+  __device__ NewToken(const Job& p, int token, int kv_head) : slice(p), kv_head(kv_head) {
     slice.fetch_head(p, head_of<T>(p.k, token, kv_head));
-    value = slice.load(head_of<T>(p.v, token, kv_head), p.head_dim);
-    if (C::kQuantized) k_scale = p.k_scale[kv_head], v_scale = p.v_scale[kv_head];
-  }
-
-  __device__ void locate(const Job& p, const Sequence& s, int row) {
-    const int index = s.index_of(row);
-    block = s.table(p)[index / p.per_block], in_block = index % p.per_block;
-    slice.fetch_angles(p, s, row);
+    value = slice.load(p, head_of<T>(p.v, token, kv_head));
   }
 
   // Writes to the caches if asked to, and shows every chunk to also(is_value, chunk, bits).
   template <typename Also>
-  __device__ void store(const Job& p, bool to_caches, Also also) {
+  __device__ void store(const Job& p, const Sequence& s, int row, bool to_caches, Also also) {
+    slice.fetch_angles(p, s, row);
+    const int index = s.index_of(row), block = s.table(p)[index / p.per_block];
+    const float k_scale = C::kQuantized ? p.k_scale[kv_head] : 1, v_scale = C::kQuantized ? p.v_scale[kv_head] : 1;
     slice.prepare(p, p.k_norm);
-    const int64_t to = to_caches ? cache_row(p, block, kv_head, in_block) : -1;
+    const int64_t to = to_caches ? cache_row(p, block, kv_head, index % p.per_block) : -1;
     const auto put = [&](bool is_value, int which, Chunk bits) {
       const int chunk = slice.chunk[which];
       if (8 * chunk >= p.head_dim) return;

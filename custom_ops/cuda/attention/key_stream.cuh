@@ -14,23 +14,26 @@ class KeyStream {
  public:
   static constexpr int kThreads = 128, kKeys = kDecodeTileKeys;
   static constexpr int kRowBytes = sizeof(typename C::Cache) * C::kDim, kSlotBytes = kKeys * kRowBytes;
-  static constexpr int kSlots = smaller(12, 65536 / kSlotBytes / 2 * 2);  // with Q, this fits Ada's 99 KB
+  static constexpr int kSlots =
+      smaller(C::kDim == 64 ? 12 : 6, 65536 / kSlotBytes / 2 * 2);  // with Q, it fits Ada's 99 KB
   static constexpr int kBytes = kSlots * kSlotBytes;
 
+  // Starts the copies. Nobody may still be using the ring.
   __device__ KeyStream(const Job& p, const RowTile& tile, int first_key, int end_key, char* ring)
       : p_(p), table_(tile.sequence.table(p)), kv_head_(tile.kv_head), ring_(shared_address(ring)) {
     tile_key_ = first_key, end_key_ = end_key;
+    Lookup ahead[kSlots / 2];
 #pragma unroll
-    for (int i = 0; i < kSlots / 2; ++i) first_[i] = look_up(first_key + i * kKeys);
+    for (int i = 0; i < kSlots / 2; ++i) ahead[i] = look_up(first_key + i * kKeys);
     next_ = look_up(first_key + kSlots / 2 * kKeys);
-  }
-
-  // Starts the copies. Nobody may still be using the ring.
-  __device__ void start() {
-#pragma unroll
+#pragma unroll 1
     for (int slot = 0; slot < kSlots - 1; ++slot) {
-      if (slot % 2 == 0) resolve(first_[slot / 2]);
-      copy(slot, slot % 2 ? p_.value_cache : p_.key_cache, tile_key_ + slot / 2 * kKeys);
+      if (slot % 2 == 0) {
+        resolve(ahead[0]);
+#pragma unroll
+        for (int i = 1; i < kSlots / 2; ++i) ahead[i - 1] = ahead[i];
+      }
+      copy(slot, slot % 2 ? p.value_cache : p.key_cache, tile_key_ + slot / 2 * kKeys);
     }
   }
 
@@ -117,7 +120,6 @@ class KeyStream {
   int rows_;      // this lane's cache row in the tile being copied
   Lookup next_;   // and in the tile after
   int run_;       // the first of the warp's 16 rows, if they are one stretch of memory with no padding; else -1
-  Lookup first_[kSlots / 2];
 };
 
 }  // namespace fdops::cuda

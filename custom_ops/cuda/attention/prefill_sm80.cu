@@ -24,9 +24,7 @@ __device__ void serve(const Job& p, Shared<C>& shared) {
   constexpr int kRowTiles = Shared<C>::kRows / 64;
   const RowTile& tile = shared.tile;
   KeyStream<C, Eviction::kNormal> stream(p, tile, tile.first_key(p), tile.end_key(p), shared.ring);
-  Queries<C> queries(p, tile);
-  stream.start();
-  queries.stage(shared.q, shared.q_factors);
+  stage_queries<C>(p, tile, threadIdx.x, kThreads, shared.q, shared.q_factors);
 
   WarpAttention<C, kRowTiles, KeyStream<C>::kKeys> attention(p, tile, threadIdx.x / 32 * 16 * kRowTiles);
   const uint32_t ring = shared_address(shared.ring);
@@ -52,7 +50,8 @@ __device__ void serve(const Job& p, Shared<C>& shared) {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
-    prefill_sm80(const __grid_constant__ Job p, const __grid_constant__ PrefillQueue queue) {
+    prefill_sm80(const __grid_constant__ Job job, const __grid_constant__ PrefillQueue queue) {
+  const Job p = job.knowing<C::kPlain>();
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   wait_for_previous_kernel();

@@ -1,10 +1,11 @@
 // Prefill on Hopper: out = softmax(Q K) V on wgmma, with K and V copied by TMA straight from the paged caches.
 //
 // A persistent CTA takes tiles of 128 packed rows from the queue, and walks each one's keys from the last backwards.
-// Its warps have four roles:
+// Its warps have five roles:
 //   1 copier     issues one TMA box per block and slab of K and V
 //   1 scheduler  takes the next tile from the queue, as late as it can
-//   4 stagers    bring in the next tile's Q, normalised and rotated, and carry out the last tile's result
+//   4 stagers    bring in the next tile's Q, normalised and rotated
+//   2 porters    store the last tile's result
 //   8 consumers  two warpgroups of 64 rows. Each issues the next Q K together with the last P V, and they take turns
 //                at it, so that one's softmax hides behind the other's MMAs. That loop runs on across tiles.
 // In shared memory a head is cut into slabs of 64 dimensions, each a stack of swizzled 128-byte rows.
@@ -17,7 +18,9 @@
 namespace fdops::cuda {
 namespace {
 
-constexpr int kRows = kSm90PrefillRows, kStagers = 128, kConsumerWarps = 8, kThreads = 512;
+constexpr int kRows = kSm90PrefillRows, kStagers = 128, kPorters = 64, kConsumerWarps = 8, kThreads = 512;
+
+constexpr int kShortTileKeys = 512;  // tuned on an H100
 
 template <int kDim>
 constexpr int kTileKeys = kDim <= 128 ? 128 : 64;
@@ -52,7 +55,7 @@ struct Shared {
   char out[kOutSlabs][kRows * 128];
   alignas(16) float q_norm[kDim];
   Task tasks[kTasks];
-  Barrier task_wanted, task_full[kTasks], q_full[kQueries], q_empty[kQueries], out_full[1], out_empty[1];
+  Barrier task_full[kTasks], task_begun[kTasks], q_full[kQueries], q_empty[kQueries], out_full[1], out_empty[1];
   Barrier k_full[kStages], k_empty[kStages], v_full[kStages], v_empty[kStages];
   Barrier v_landed;
 };
@@ -115,7 +118,7 @@ __device__ void copy_keys(const Job& p, const CacheMaps& maps, Shared<kDim>& sha
     turn.wait_full(shared.task_full);
     const RowTile tile = shared.tasks[turn.index()].tile;
     if (tile.count == 0) break;
-    arrive_as_warp(shared.task_wanted);
+    arrive_as_warp(shared.task_begun[turn.index()]);
 
     const int first = tile.first_key(p) & -box_keys, end = (tile.end_key(p) + box_keys - 1) & -box_keys;
     const int first_live = first < tile.sequence.first_key(p) ? tile.sequence.first_key(p) : 0;
@@ -145,7 +148,9 @@ __device__ void take_tiles(const Job& p, const PrefillQueue& queue, Shared<kDim>
                                   s.end_key(p, tile.row(p, 0))};
     shared.task_full[turn.index()].arrive();
     if (tile.count == 0) return;
-    shared.task_wanted.wait(turn.count % 2);
+    // The later a tile is taken, the more evenly the CTAs finish. But a short one gives no time to stage the next.
+    const unsigned awaited = turn.count + (tile.end_key(p) - tile.first_key(p) > kShortTileKeys);
+    if (awaited > 0) Turn<Shared<kDim>::kTasks>{awaited - 1}.wait_full(shared.task_begun);
   }
 }
 
@@ -188,8 +193,8 @@ struct TeamRows {
   // Waits for the copy, and works in place. `weights` are the norm's, if there is one, times the sign of the scale.
   template <bool kInterleaved>
   __device__ void transform(const float* weights) const {
-    Slice slice(p.rope);
-    const bool rotates = slice.has_pairs(p.rope);
+    Slice slice(p);
+    const bool rotates = slice.has_pairs(p);
     const int last = min(begin() + kCount, tile.count);
     int i = begin(), row = tile.row(p, i);
     if (i < last) slice.fetch_angles(p, tile.sequence, row);
@@ -216,27 +221,40 @@ struct TeamRows {
   }
 };
 
-// Each warp stores 32 rows of a finished tile, in whole 128-byte lines.
+// Stores the finished tiles, in whole 128-byte lines.
 template <int kDim>
-__device__ void carry_out(const Job& p, Shared<kDim>& shared, unsigned task) {
+__device__ void carry_out(const Job& p, Shared<kDim>& shared) {
   using S = Shared<kDim>;
-  constexpr int kRounds = S::kSlabs / S::kOutSlabs;
-  const RowTile& tile = shared.tasks[task % S::kTasks].tile;
-  const int own = threadIdx.x % kStagers, lane = own % 32, own_output = own < tile.count ? tile.output(p, own) : -1;
+  constexpr int kRowsAtOnce = kPorters / 8, kBatch = 2;
+  const int chunk = threadIdx.x % 8;
+  Turn<1> out_turn;
+  for (Turn<S::kTasks> turn;; ++turn.count) {
+    turn.wait_full(shared.task_full);
+    const RowTile tile = shared.tasks[turn.index()].tile;
+    if (tile.count == 0) return;
+    for (int first_slab = 0; first_slab < S::kSlabs; first_slab += S::kOutSlabs, ++out_turn.count) {
+      out_turn.wait_full(shared.out_full);
+#pragma unroll 1
+      for (int first = threadIdx.x % kPorters / 8; first < tile.count; first += kBatch * kRowsAtOnce) {
+        uint4 bits[kBatch][S::kOutSlabs];
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    Turn<1>{task * kRounds + round}.wait_full(shared.out_full);
-#pragma unroll 4
-    for (int i = lane / 8; i < 32; i += 4) {
-      const int output = __shfl_sync(kAllLanes, own_output, i);
-      uint4* to = static_cast<uint4*>(p.out) + int64_t{output} * (kDim / 8) + round * S::kOutSlabs * 8 + lane % 8;
+        for (int i = 0; i < kBatch * S::kOutSlabs; ++i) {
+          const char* from = shared.out[i % S::kOutSlabs] + swizzled<128>(first, chunk);
+          bits[i / S::kOutSlabs][i % S::kOutSlabs] =
+              *reinterpret_cast<const uint4*>(from + i / S::kOutSlabs * kRowsAtOnce * 128);
+        }
 #pragma unroll
-      for (int slab = 0; slab < S::kOutSlabs; ++slab) {
-        const uint4 bits = *reinterpret_cast<const uint4*>(shared.out[slab] + swizzled<128>(own - lane + i, lane % 8));
-        if (output >= 0) __stcs(to + 8 * slab, bits);
+        for (int i = 0; i < kBatch; ++i) {
+          const int row = first + i * kRowsAtOnce;
+          uint4* to = static_cast<uint4*>(p.out) + int64_t{tile.output(p, row)} * (kDim / 8) + 8 * first_slab + chunk;
+#pragma unroll
+          for (int slab = 0; slab < S::kOutSlabs; ++slab) {
+            if (row < tile.count) __stcs(to + 8 * slab, bits[i][slab]);
+          }
+        }
       }
+      arrive_as_warp(shared.out_empty[0]);
     }
-    arrive_as_warp(shared.out_empty[0]);
   }
 }
 
@@ -249,7 +267,6 @@ __device__ void stage_queries(const Job& p, Shared<kDim>& shared) {
   cutlass::arch::NamedBarrier::sync(kStagers, 2);
   const float* weights = p.q_norm.data || p.scale <= 0 ? shared.q_norm : nullptr;
 
-  unsigned carried = 0;
   for (Turn<S::kQueries> turn;; ++turn.count) {
     const Turn<S::kTasks> task_turn{turn.count};
     task_turn.wait_full(shared.task_full);
@@ -263,9 +280,6 @@ __device__ void stage_queries(const Job& p, Shared<kDim>& shared) {
       cutlass::arch::fence_view_async_shared();
     }
     arrive_as_warp(shared.q_full[turn.index()]);
-    // The tile whose Q this one replaced is done by now, or nearly.
-#pragma unroll 1
-    while (carried + (ends ? 1 : S::kQueries) <= turn.count) carry_out(p, shared, carried++);
     if (ends) return;
   }
 }
@@ -301,48 +315,55 @@ class Consumer {
   __device__ __forceinline__ void run() {
     // Named barrier w lets warpgroup w issue its MMAs.
     if (warp_ >= 4) NamedBarrier::arrive(32 * kConsumerWarps, 0);
-    int tile_key = 0, first_key = 0, plain_begin = 0, plain_end = 0;
-    for (bool new_tile = true;;) {
-      const Task& task = shared_.tasks[q_turn_.count % S::kTasks];
-      if (new_tile) q_turn_.wait_full(shared_.q_full);
-      const bool has_keys = task.tile.count > 0, has_values = k_turn_.count > 0;
-      const Softmax last_tile = softmax_;
-      if (new_tile && has_keys) {
-        softmax_ = {};
-        visible_.set(p_, task.tile, 16 * warp_);
-        tile_key = task.last_step, first_key = task.first_key;
-        plain_begin = task.plain_begin, plain_end = task.plain_end;
-      }
-      issue(has_keys, has_values);
-      await(has_keys, has_values, tile_key <= first_key);
-      if (new_tile) {
-        if (has_values) hand_over(last_tile, q_turn_.count - 1);
-        if (!has_keys) return;
-        accumulates_ = false;
-      }
-      scale_.cap(scores_);
-      visible_.mask(scores_, tile_key);
-
-      // The steps whose keys every row sees, in a loop with nothing else in it.
-      for (bool lost_bet = true; lost_bet;) {
-        softmax_.update(scores_, scale_);
-        pack_weights<T>(weights_, scores_);
-        if (accumulates_) softmax_.correct(values_);
-        lost_bet = false;
-        while (!lost_bet && tile_key - S::kKeys >= plain_begin && tile_key <= plain_end) {
-          tile_key -= S::kKeys;
-          issue(true, true);
-          await(true, true, tile_key <= first_key);
-          lost_bet = !softmax_.template try_update<T>(weights_, scores_, scale_);
-        }
-      }
-      new_tile = tile_key <= first_key;
-      tile_key -= S::kKeys;
+    for (bool new_tile = true; full_step(new_tile);) {
+      while (step_ - S::kKeys >= plain_begin_ && step_ <= plain_end_) step_ -= S::kKeys, plain_step();
+      new_tile = step_ <= first_key_;
+      step_ -= S::kKeys;
       q_turn_.count += new_tile;
     }
   }
 
  private:
+  // A step that may mask its keys, and may begin a tile and end the one before. Returns false when the work is done.
+  __device__ __forceinline__ bool full_step(bool new_tile) {
+    const Task& task = shared_.tasks[q_turn_.count % S::kTasks];
+    if (new_tile) q_turn_.wait_full(shared_.q_full);
+    const bool has_keys = task.tile.count > 0, has_values = k_turn_.count > 0;
+    issue(has_keys, has_values);
+
+    float factors[2] = {};
+    if (new_tile && has_values) end_softmax(factors);
+    if (new_tile && has_keys) {
+      softmax_ = {};
+      visible_.set(p_, task.tile, 16 * warp_);
+      step_ = task.last_step, first_key_ = task.first_key, plain_begin_ = task.plain_begin, plain_end_ = task.plain_end;
+    }
+    await_scores(has_keys);
+    if (has_keys) {
+      scale_.cap(scores_);
+      visible_.mask(scores_, step_);
+      softmax_.update(scores_, scale_);
+    }
+    await_values(has_values);
+    pack_weights<T>(weights_, scores_);
+    if (!new_tile) softmax_.correct(values_);
+    if (new_tile && has_values) hand_over(factors);
+    accumulates_ = !new_tile;
+    return has_keys;
+  }
+
+  // A step whose keys every row sees.
+  __device__ __forceinline__ void plain_step() {
+    issue(true, true);
+    accumulates_ = true;
+    await_scores(true);
+    await_values(true);
+    if (softmax_.template try_update<T>(weights_, scores_, scale_)) return;
+    softmax_.update(scores_, scale_);
+    pack_weights<T>(weights_, scores_);
+    softmax_.correct(values_);
+  }
+
   // A step multiplies this Q K and the last step's P V. So the first P V and the last Q K are of nothing, and unused.
   __device__ __forceinline__ void issue(bool has_keys, bool has_values) {
     const int warpgroup = warp_ / 4;
@@ -375,35 +396,41 @@ class Consumer {
     }
     cute::warpgroup_commit_batch();
     if (has_keys || warpgroup == 0) NamedBarrier::arrive(32 * kConsumerWarps, 1 - warpgroup);
-    accumulates_ = true;
   }
 
-  // Issuing P V holds the warp until that is nearly done, so waiting for Q K alone would gain nothing.
-  __device__ __forceinline__ void await(bool has_keys, bool has_values, bool ends_tile) {
+  __device__ __forceinline__ void await_scores(bool has_keys) {
+    cute::warpgroup_wait<1>();
+    pin_registers(scores_);
+    if (has_keys && threadIdx.x % 32 == 0) shared_.k_empty[k_turn_.index()].arrive();
+    if (has_keys && threadIdx.x % 32 == 0 && step_ <= first_key_) shared_.q_empty[q_turn_.index()].arrive();
+    ++k_turn_.count;
+  }
+
+  __device__ __forceinline__ void await_values(bool has_values) {
     cute::warpgroup_wait<0>();
-    pin_registers(scores_), pin_registers(values_), pin_registers(weights_);
-    if (threadIdx.x % 32 == 0) {
-      if (has_keys) shared_.k_empty[k_turn_.index()].arrive();
-      if (has_values) shared_.v_empty[v_turn_.index()].arrive();
-      if (has_keys && ends_tile) shared_.q_empty[q_turn_.index()].arrive();
-    }
-    ++k_turn_.count, v_turn_.count += has_values;
+    pin_registers(values_), pin_registers(weights_);
+    if (has_values && threadIdx.x % 32 == 0) shared_.v_empty[v_turn_.index()].arrive();
+    v_turn_.count += has_values;
   }
 
-  // Leaves a finished tile's result in shared memory for the stagers.
-  __device__ __forceinline__ void hand_over(const Softmax& softmax, unsigned task) {
+  // Finds the factors that turn the last tile's values into its result.
+  __device__ __forceinline__ void end_softmax(float (&factors)[2]) {
     const int lane = threadIdx.x % 32;
-    float factor[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowStats stats = softmax.total(r);
-      factor[r] = __fdividef(1, stats.sum);
-      if (__builtin_expect(p_.sinks || p_.lse, false)) {
-        const RowTile& tile = shared_.tasks[task % S::kTasks].tile;
+      const RowStats stats = softmax_.total(r);
+      factors[r] = __fdividef(1, stats.sum);
+      if (p_.sinks || p_.lse) {
+        const RowTile& tile = shared_.tasks[(q_turn_.count - 1) % S::kTasks].tile;
         const int row = 16 * warp_ + lane / 4 + 8 * r;
-        if (row < tile.count) factor[r] = RowEnd::of(p_, tile, row).finish(p_, stats, lane % 4 == 0);
+        if (row < tile.count) factors[r] = RowEnd::of(p_, tile, row).finish(p_, stats, lane % 4 == 0);
       }
     }
+  }
+
+  // Leaves that result in shared memory for the porters.
+  __device__ __forceinline__ void hand_over(const float (&factor)[2]) {
+    const unsigned lane = threadIdx.x % 32, task = q_turn_.count - 1;
     constexpr int kRounds = S::kSlabs / S::kOutSlabs;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
@@ -428,44 +455,48 @@ class Consumer {
   float values_[kDim / 2], scores_[S::kKeys / 2];
   uint32_t weights_[S::kKeys / 4];
   bool accumulates_ = false;
+  int step_ = 0, first_key_ = 0, plain_begin_ = 0, plain_end_ = 0;
   Softmax softmax_;
   VisibleKeys visible_;
   Turn<S::kQueries> q_turn_;
   Turn<S::kStages> k_turn_, v_turn_;
 };
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kPlain>
 __global__ void __launch_bounds__(kThreads, 1)
-    prefill_sm90(const __grid_constant__ Job p, const __grid_constant__ PrefillQueue queue,
+    prefill_sm90(const __grid_constant__ Job job, const __grid_constant__ PrefillQueue queue,
                  const __grid_constant__ CacheMaps maps) {
+  const Job p = job.knowing<kPlain>();
   extern __shared__ __align__(1024) char memory[];
   using S = Shared<kDim>;
   S& shared = *reinterpret_cast<S*>(memory);
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&maps.keys), cute::prefetch_tma_descriptor(&maps.values);
-    for (Barrier& barrier : shared.task_full) barrier.init(1);
+    for (int i = 0; i < S::kTasks; ++i) shared.task_full[i].init(1), shared.task_begun[i].init(1);
     for (int i = 0; i < S::kQueries; ++i) shared.q_full[i].init(kStagers / 32), shared.q_empty[i].init(kConsumerWarps);
     for (int i = 0; i < S::kStages; ++i) {
       shared.k_full[i].init(1), shared.k_empty[i].init(kConsumerWarps);
       shared.v_full[i].init(1), shared.v_empty[i].init(kConsumerWarps);
     }
-    shared.out_full[0].init(kConsumerWarps), shared.out_empty[0].init(kStagers / 32);
-    shared.task_wanted.init(1), shared.v_landed.init(1);
+    shared.out_full[0].init(kConsumerWarps), shared.out_empty[0].init(kPorters / 32);
+    shared.v_landed.init(1);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
+  constexpr int kConsumerRegisters = kPlain && kDim <= 128 ? 200 : 208;
   if (threadIdx.x < 128) {
-    cutlass::arch::warpgroup_reg_dealloc<48>();
+    cutlass::arch::warpgroup_reg_dealloc<512 - 64 - 2 * kConsumerRegisters>();
     if (threadIdx.x < 32) copy_keys(p, maps, shared);
     if (threadIdx.x == 32) take_tiles(p, queue, shared);
+    if (threadIdx.x >= 128 - kPorters) carry_out(p, shared);
   } else if (threadIdx.x < 256) {
     cutlass::arch::warpgroup_reg_dealloc<64>();
     stage_queries<T>(p, shared);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<200>();
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer<T, kDim>(p, shared).run();
   }
 }
@@ -480,8 +511,9 @@ void launch_prefill_sm90(const Job& p, const PrefillQueue& queue, void* stream) 
       const cuuint32_t box_keys = smaller(p.block_size, kTileKeys<C::kDim>);
       return tensor_map<2>(CU_TENSOR_MAP_DATA_TYPE_UINT16, cache, {C::kDim, rows}, {2 * C::kDim}, {64, box_keys});
     };
-    launch(prefill_sm90<typename C::T, C::kDim>, {dim3(device_info().sms), kThreads, sizeof(Shared<C::kDim>)}, stream,
-           p, queue, CacheMaps{describe(p.key_cache), describe(p.value_cache)});
+    launch(prefill_sm90<typename C::T, C::kDim, C::kPlain>,
+           {dim3(device_info().sms), kThreads, sizeof(Shared<C::kDim>)}, stream, p, queue,
+           CacheMaps{describe(p.key_cache), describe(p.value_cache)});
   });
 }
 

@@ -56,14 +56,23 @@ struct VisibleKeys {
   // Replaces what is hidden, since it may be NaN.
   template <int kCount>
   __device__ void mask(float (&scores)[kCount], int first_key) const {
-    const bool hides_first = first_key < first[1];
-    if (!__any_sync(kAllLanes, hides_first || first_key + 2 * kCount > end[0])) return;
+    static_assert(kCount <= 64);
+    if (!__any_sync(kAllLanes, first_key < first[1] || first_key + 2 * kCount > end[0])) return;
     const int column = first_key + 2 * (threadIdx.x % 4);
+    // Bit 2 j + i of a row stands for its column 8 j + i. Tests of neighbouring bits compile to one instruction.
+    const auto before = [&](int key) {
+      const int columns = max(key - column, 0);
+      return __funnelshift_lc(~0u, 0, columns / 8 * 2 + min(columns % 8, 2));
+    };
+    const uint32_t seen[] = {before(end[0]) & ~before(first[0]), before(end[1]) & ~before(first[1])};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = i / 4 * 8 + i % 2 < end[i / 2 % 2] - column ? scores[i] : -INFINITY;
-    if (!__any_sync(kAllLanes, hides_first)) return;
+    for (int r = 0; r < 2; ++r) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = i / 4 * 8 + i % 2 < first[i / 2 % 2] - column ? -INFINITY : scores[i];
+      for (int bit = 0; bit < kCount / 2; ++bit) {
+        float& score = scores[bit / 2 * 4 + 2 * r + bit % 2];
+        score = seen[r] & 1u << bit ? score : -INFINITY;
+      }
+    }
   }
 };
 
@@ -134,8 +143,8 @@ struct Softmax {
     }
   }
 
-  // update() and pack_weights() in one, on the bet that the maximums will do. If they do not, it returns false and has
-  // changed only `packed`. This spares looking for the maximums, which is a fifth of the work.
+  // update() and pack_weights() in one, on the bet that the maximums will do, which spares looking for them. If they do
+  // not, it returns false and has changed only `packed`.
   template <typename T, int kCount>
   __device__ bool try_update(uint32_t (&packed)[kCount / 2], const float (&scores)[kCount], const ScoreScale& scale) {
     float sums[2];
@@ -209,10 +218,10 @@ struct PartialRow {
   __device__ void merge_across(int lanes) {
     float maximum = stats.maximum;
 #pragma unroll 1
-    for (int step = 1; step < lanes; step *= 2) maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, step));
+    for (int step = lanes / 2; step > 0; step /= 2) maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, step));
     raise(maximum);
 #pragma unroll 1
-    for (int step = 1; step < lanes; step *= 2) {
+    for (int step = lanes / 2; step > 0; step /= 2) {
       for_each_sum([&](float& sum) { sum += __shfl_xor_sync(kAllLanes, sum, step); });
     }
   }

@@ -57,11 +57,12 @@ FDOPS_HOST_DEVICE bool decode_appends(const Job& p) { return p.max_query_len == 
 FDOPS_HOST_DEVICE bool may_prefill(const Job& p) { return p.max_query_len > kMaxDecodeRows; }
 
 // All that a kernel is specialised on. Heads are padded with zeros to kDim.
-template <typename Activation, typename Stored, int kPaddedDim>
+template <typename Activation, typename Stored, int kPaddedDim, bool kPlainJob>
 struct Config {
   using T = Activation;
   using Cache = Stored;
   static constexpr int kDim = kPaddedDim;
+  static constexpr bool kPlain = kPlainJob;
   static constexpr bool kQuantized = sizeof(Cache) == 1;
   using Operand = std::conditional_t<kQuantized, half, T>;  // 8-bit values widen cheaply only to float16
 };
@@ -70,11 +71,15 @@ struct Config {
 template <typename Run>
 void with_config(const Job& p, Run run) {
   const auto with_dim = [&](auto activation, auto stored) {
-    using T = decltype(activation);
-    using Cache = decltype(stored);
-    if (p.head_dim <= 64) return run(Config<T, Cache, 64>{});
-    if (p.head_dim <= 128) return run(Config<T, Cache, 128>{});
-    return run(Config<T, Cache, 256>{});
+    const auto with_options = [&](auto dim) {
+      using T = decltype(activation);
+      using Cache = decltype(stored);
+      constexpr int kDim = decltype(dim)::value;
+      p.is_plain() ? run(Config<T, Cache, kDim, true>{}) : run(Config<T, Cache, kDim, false>{});
+    };
+    if (p.head_dim <= 64) return with_options(std::integral_constant<int, 64>{});
+    if (p.head_dim <= 128) return with_options(std::integral_constant<int, 128>{});
+    return with_options(std::integral_constant<int, 256>{});
   };
   const auto with_cache = [&](auto activation) {
     if (p.cache_dtype == FDOPS_FLOAT8_E4M3) return with_dim(activation, __nv_fp8_e4m3{});

@@ -33,52 +33,35 @@ __device__ __forceinline__ uint32_t widen(uint32_t bytes) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// The tile's rows of Q, on their way to shared memory. The whole CTA takes part.
+// Fills q with the tile's rows, normalised and rotated, as thread `thread` of `threads`.
+// With an 8-bit cache each row is scaled by a power of two into float16's range; `factors` undoes that and applies
+// k_scale.
 template <typename C>
-class Queries {
- public:
-  // Starts the first loads, which should get ahead of the copies of K and V.
-  __device__ Queries(const Job& p, const RowTile& tile) : p_(p), tile_(tile), slice_(p.rope) {
-    fetch(threadIdx.x / Slice::kTeam);
-  }
-
-  // With an 8-bit cache each row is scaled by a power of two into float16's range; `factors` undoes that and applies
-  // k_scale.
-  __device__ void stage(char* q, float* factors) {
-#pragma unroll 1
-    for (int i = threadIdx.x / Slice::kTeam; i < tile_.count; fetch(i += blockDim.x / Slice::kTeam)) {
-      stage_row(i, q, factors);
-    }
-  }
-
- private:
+__device__ void stage_queries(const Job& p, const RowTile& tile, int thread, int threads, char* q, float* factors) {
   using Slice = HeadSlice<typename C::T, C::kDim>;
-
-  __device__ void fetch(int i) {
-    if (i >= tile_.count) return;
-    const int row = tile_.row(p_, i);
-    slice_.fetch_head(p_, head_of<typename C::T>(p_.q, tile_.sequence.first_row + row, tile_.head(p_, i)));
-    slice_.fetch_angles(p_, tile_.sequence, row);
-    if (C::kQuantized) k_scale_ = p_.k_scale[tile_.kv_head];
-  }
-
-  __device__ void stage_row(int i, char* q, float* factors) {
-    slice_.prepare(p_, p_.q_norm);
-    float factor = scale_sign(p_);
+#pragma unroll 1
+  for (int i = thread / Slice::kTeam; i < tile.count; i += threads / Slice::kTeam) {
+    const int row = tile.row(p, i);
+    Slice slice(p);
+    slice.fetch_head(p, head_of<typename C::T>(p.q, tile.sequence.first_row + row, tile.head(p, i)));
+    slice.fetch_angles(p, tile.sequence, row);
+    const float k_scale = C::kQuantized ? p.k_scale[tile.kv_head] : 1;
+    slice.prepare(p, p.q_norm);
+    float factor = scale_sign(p);
     if constexpr (C::kQuantized) {
       float top = 0;
 #pragma unroll
-      for (float value : slice_.x) top = fmaxf(top, fabsf(value));
-      top = slice_.across_team(top, [](float a, float b) { return fmaxf(a, b); });
+      for (float value : slice.x) top = fmaxf(top, fabsf(value));
+      top = slice.across_team(top, [](float a, float b) { return fmaxf(a, b); });
       const int exponent = max(__float_as_int(top) >> 23, 64) - 8;  // biased; the largest lands in [256, 512)
       factor *= __int_as_float((254 - exponent) << 23);
-      if (slice_.lane == 0) factors[i] = __int_as_float(exponent << 23) * k_scale_;
+      if (slice.lane == 0) factors[i] = __int_as_float(exponent << 23) * k_scale;
     }
-    slice_.multiply(factor);
+    slice.multiply(factor);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int chunk = slice_.chunk[which];
-      const uint4 bits = slice_.template pack<typename C::Operand>(which);
+      const int chunk = slice.chunk[which];
+      const uint4 bits = slice.template pack<typename C::Operand>(which);
       if constexpr (C::kQuantized) {
         reinterpret_cast<uint2*>(q + swizzled<2 * C::kDim>(i, chunk & ~1))[chunk % 2] = {bits.x, bits.z};
         reinterpret_cast<uint2*>(q + swizzled<2 * C::kDim>(i, chunk | 1))[chunk % 2] = {bits.y, bits.w};
@@ -87,12 +70,7 @@ class Queries {
       }
     }
   }
-
-  const Job& p_;
-  const RowTile& tile_;
-  Slice slice_;
-  float k_scale_ = 1;
-};
+}
 
 template <typename C, int kRowTiles, int kKeys>
 struct WarpAttention {

@@ -25,6 +25,8 @@ __device__ __forceinline__ uint32_t advance_chunks(uint32_t offset, uint32_t chu
 }
 
 // What is read only once should leave the L2 cache first. Else deep queues of such reads lose 15% on an H100.
+// Only Hopper gets the hint, because ptxas 13.0 can encode it as an illegal instruction (an odd `desc[UR1]`, when part
+// of the shared address is uniform), and only there do the tests run every kernel.
 enum class Eviction { kNormal, kFirst };
 
 __device__ __forceinline__ uint64_t evict_first_policy() {
@@ -37,7 +39,12 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
 template <int kBytes, Eviction kEviction = Eviction::kNormal>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool read = true) {
   const int bytes = read ? kBytes : 0;
-  if constexpr (kBytes == 16 && kEviction == Eviction::kFirst) {
+#if __CUDA_ARCH__ == 900
+  constexpr bool kHinted = kBytes == 16 && kEviction == Eviction::kFirst;
+#else
+  constexpr bool kHinted = false;
+#endif
+  if constexpr (kHinted) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes),
                  "l"(evict_first_policy())
                  : "memory");

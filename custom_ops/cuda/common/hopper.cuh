@@ -47,7 +47,7 @@ __device__ __forceinline__ uint64_t wgmma_descriptor(const void* shared, int sla
 // The start address is in the descriptor's low word, and never carries out of it.
 __device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   uint32_t low = uint32_t(descriptor) + bytes / 16;
-  asm volatile("" : "+r"(low));  // computed here, rather than where it is used
+  compute_now(low);
   return (descriptor & ~uint64_t{UINT32_MAX}) | low;
 }
 

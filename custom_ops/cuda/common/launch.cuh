@@ -72,6 +72,12 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
   if constexpr (kLaunchesEarly) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Keeps the compiler from putting off the computation of a value until it is used.
+template <typename Word>
+__device__ __forceinline__ void compute_now(Word& value) {
+  asm volatile("" : "+r"(value));
+}
+
 __device__ __forceinline__ void let_next_kernel_start() {
   if constexpr (kLaunchesEarly) asm volatile("griddepcontrol.launch_dependents;");
 }

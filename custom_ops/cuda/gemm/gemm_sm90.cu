@@ -35,13 +35,6 @@ struct Config {
   static_assert(sizeof(Shared) <= kGemmControlBytes);
 };
 
-// The start address is in the descriptor's low word, and never carries out of it.
-__device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
-  uint32_t low = uint32_t(descriptor) + bytes / 16;
-  asm volatile("" : "+r"(low));  // computed here, rather than where it is used
-  return (descriptor & ~uint64_t{UINT32_MAX}) | low;
-}
-
 // Issues sums (+)= 64 rows * columns over one stage, as one group.
 template <typename C>
 __device__ __forceinline__ void multiply_stage(float (&sums)[C::kColumns / 2], bool accumulate, uint64_t rows,
