@@ -89,8 +89,8 @@ def _replay(graph: torch.cuda.CUDAGraph, times: int) -> float:
 def time_calls(calls: Mapping[str, Callable[[int], object]], sets: int) -> Times:
     """Median microseconds of each `call(i)`, for i in range(sets), replayed from a CUDA graph.
 
-    Contenders take turns in shuffled order, so that all meet the same clocks. Paddle does not know that a graph still writes to the
-    outputs that its calls dropped, so a call must keep nothing that it allocates.
+    Contenders take turns in shuffled order, so that all meet the same clocks. Paddle does not know that a graph still
+    writes to the outputs that its calls dropped, so a call must keep nothing that it allocates.
     """
     count = sets * math.ceil(8 / sets)
     graphs = {name: _capture(call, sets, count) for name, call in calls.items() if wanted(name)}
