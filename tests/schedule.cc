@@ -27,8 +27,8 @@ struct Batch {
 
   Batch() {
     p.batch = p.table_rows = draw(1, 40), p.kv_heads = draw(1, 18), p.heads = p.kv_heads * draw(1, 20);
-    for (int b = 0; b < p.batch; ++b) {
-      const int rows = draw(0, 3) ? draw(0, 9) : draw(9, 300);
+    for (int b = 0, decodes = draw(0, 3); b < p.batch; ++b) {
+      const int rows = draw(0, decodes) ? draw(0, 9) : draw(9, 300);
       offsets.push_back(offsets.back() + rows), lengths.push_back(rows + draw(0, 1 << draw(0, 16)));
     }
     p.tokens = offsets.back(), p.query_offsets = offsets.data(), p.kv_lens = lengths.data();
@@ -84,12 +84,13 @@ void prefill() {
   const Job p(batch.p, 264);
   const int tile_rows = 64 << draw(0, 1);
   Served served;
-  for (int b = 0; b < p.batch; ++b) {
+  std::vector<int32_t> offsets{0};
+  for (int b = 0; b < p.batch; ++b) offsets.push_back(offsets[b] + prefill_items(p, read_sequence(p, b), tile_rows));
+  for (int i = 0; i < offsets.back(); ++i) {
+    const auto [b, item] = queue_place(offsets.data(), p.batch, i);
     const Sequence s = read_sequence(p, b);
-    for (int item = 0; item < prefill_items(p, s, tile_rows); ++item) {
-      const RowTile tile = prefill_item(p, s, item, tile_rows);
-      require(served.try_emplace({b, tile.kv_head, tile.first}, s.length, tile.count).second, "a tile comes twice");
-    }
+    const RowTile tile = prefill_item(p, s, item, tile_rows);
+    require(served.try_emplace({b, tile.kv_head, tile.first}, s.length, tile.count).second, "a tile comes twice");
   }
   require_all_rows(p, served, &Sequence::prefills);
 }

@@ -102,6 +102,20 @@ print("rotated")
         ]
         self.assertEqual(sizes[0], sizes[1])
 
+    def test_scratch_may_come_from_a_function(self):
+        step = Step(MIXED)
+        params = c_api.attention_params(step)
+        memory, size, asked = params.scratch.data, params.scratch.bytes, []
+
+        params.scratch = c_api.Scratch(allocate=c_api.Allocate(lambda *_: None))
+        self.assert_refused(call("paged_attention", params), BAD_VALUE, "scratch")
+        assert_same_bits(c_api.attention_result(params).key_cache, step.key_cache)
+
+        params.scratch = c_api.Scratch(allocate=c_api.Allocate(lambda *given: asked.append(given) or memory), context=7)
+        require_ok(call("paged_attention", params))
+        self.assertEqual(asked, [(7, size)])
+        check(step, c_api.attention_result(params))
+
     def test_short_scratch_is_refused(self):
         step = Step(MIXED)
         params = c_api.attention_params(step)

@@ -205,13 +205,46 @@ struct DecodeCursor {
   }
 };
 
-// Prefill's CTAs take row tiles from one queue. Within a sequence the longest come first, so that the queue ends on
-// short ones, and the KV heads come in sections small enough for their K and V to stay in the L2 cache.
+// Prefill's CTAs take row tiles from one queue, sequence by sequence. Within a sequence the longest come first, and the
+// KV heads come in sections small enough for their K and V to stay in the L2 cache.
 
-constexpr int64_t kSectionBytes = 16 << 20;  // tuned on an H100
+constexpr int64_t kSectionBytes = 16 << 20;           // tuned on an H100
+constexpr int kTailSequences = 4, kTailItems = 1024;  // likewise
 
 FDOPS_HOST_DEVICE int prefill_items(const Job& p, const Sequence& s, int tile_rows) {
   return s.prefills() ? p.kv_heads * row_tiles(p, s, tile_rows) : 0;
+}
+
+struct QueuePlace {
+  int b, item;  // the item counts within sequence b
+};
+
+// `offsets` is the running sum of the sequences' items. The CTAs finish together only if the queue ends on several
+// short tiles for each, which one sequence may not have. So the last few take turns, lined up by their ends.
+FDOPS_HOST_DEVICE QueuePlace queue_place(const int32_t* offsets, int batch, int item) {
+  const int total = offsets[batch], b = find_owner(offsets, batch, item);
+  if (offsets[b] < total - kTailItems) return {b, item - offsets[b]};
+  const int last = find_owner(offsets, batch, total - 1);
+  if (b <= last - kTailSequences) return {b, item - offsets[b]};
+
+  int counts[kTailSequences];  // from the last backwards
+  for (int i = 0; i < kTailSequences; ++i) {
+    const bool in_tail = i <= last && offsets[last - i] >= total - kTailItems;
+    counts[i] = in_tail ? offsets[last - i + 1] - offsets[last - i] : 0;
+  }
+  const auto in_last_rounds = [&](int rounds) {
+    int sum = 0;
+    for (int count : counts) sum += smaller(count, rounds);
+    return sum;
+  };
+  int later = total - 1 - item, rounds = 0;
+  for (int step = kTailItems / 2; step > 0; step /= 2) rounds += in_last_rounds(rounds + step) <= later ? step : 0;
+  later -= in_last_rounds(rounds);
+  QueuePlace place{};
+  for (int i = 0; i < kTailSequences; ++i) {
+    if (counts[i] > rounds && later-- == 0) place = {last - i, counts[i] - 1 - rounds};
+  }
+  return place;
 }
 
 FDOPS_HOST_DEVICE RowTile prefill_item(const Job& p, const Sequence& s, int item, int tile_rows) {

@@ -114,6 +114,7 @@ fdops_status fdops_card(const char** name, int32_t* sms) {
   return to_status("card", [&] {
     if (!name || !sms) fail(FDOPS_BAD_VALUE, "name and sms are required; got a null pointer");
 #ifdef FDOPS_WITH_CUDA
+    cuda::attach();
     const Card card = cuda::current_card();
     *name = card.name, *sms = card.sms;
 #else

@@ -18,8 +18,9 @@ template <typename Params>
 constexpr bool kHasScratch =
     std::is_same_v<Params, fdops_paged_attention_params> || std::is_same_v<Params, fdops_fp8_gemm_params>;
 
-inline void* require_scratch(const fdops_scratch& scratch, int64_t needed) {
+inline void* require_scratch(fdops_scratch scratch, int64_t needed) {
   if (needed == 0) return nullptr;
+  if (scratch.allocate) scratch.data = scratch.allocate(scratch.context, needed), scratch.bytes = needed;
   if (!scratch.data || scratch.bytes < needed) {
     fail(FDOPS_BAD_VALUE, "scratch must have at least ", needed, " bytes; got ", scratch.data ? scratch.bytes : 0);
   }

@@ -40,7 +40,7 @@ class CudaTarget {
   static constexpr bool kReadsMetadataOnHost = false;
 
   CudaTarget(const Settings& settings, Device device, void* stream) : stream_(stream) {
-    if (const int current = cuda::current_device(); device.id != current) {
+    if (const int current = cuda::attach(); device.id != current) {
       fail(FDOPS_BAD_VALUE, "the tensors must be on the current device, ", Device{FDOPS_CUDA, current}, "; got ",
            device);
     }

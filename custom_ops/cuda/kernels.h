@@ -1,5 +1,5 @@
 // What the CUDA backend offers the C entry points. It needs no CUDA header. Failures throw fdops::Error.
-// Every function works on the current device, and none is called for an empty output.
+// None is called for an empty output.
 #pragma once
 
 #include "core/gemm_tuning.h"
@@ -12,9 +12,10 @@ enum class Backend {
   kSm90,  // the Hopper kernels, and the portable ones for the shapes that those do not take
 };
 
-// The best backend that this build has for the current device. Throws, saying how to rebuild, if it has none.
+// Returns the thread's current device, on which the other functions then work. Every call begins with this.
+// Throws, saying how to rebuild, if this build has no kernels for it.
+int attach();
 Backend best_backend();
-int current_device();
 Card current_card();
 
 // Waits for the stream and copies to the host. Only FDOPS_CHECK uses it. Throws during graph capture.

@@ -65,10 +65,13 @@ typedef struct {
   int64_t strides[FDOPS_MAX_RANK]; /* in elements */
 } fdops_tensor;
 
-/* Working memory for one call, on the tensors' device, aligned to 16 bytes. It may hold anything on entry. */
+/* Working memory for one call, on the tensors' device, aligned to 16 bytes. It may hold anything on entry.
+ * Give either the memory, or a function that the call asks for it, at most once, and that returns null if it fails. */
 typedef struct {
   void* data;
   int64_t bytes;
+  void* (*allocate)(void* context, int64_t bytes);
+  void* context;
 } fdops_scratch;
 
 typedef struct {

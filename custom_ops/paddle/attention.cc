@@ -21,7 +21,8 @@ Shape lse_shape(const Shape& out, const Shape& cache, bool return_lse) {
   return {out[0], out[1] < 0 || head_dim < 0 ? -1 : out[1] / std::max<int64_t>(head_dim, 1)};
 }
 
-// With k and v, `qkv` is q alone.
+// With k and v, `qkv` is q alone. Paddle's dispatcher needs a tensor for every output, wanted or not.
+template <bool kDispatched>
 Tensors paged_attention(const Tensor& qkv, const OptionalTensor& k, const OptionalTensor& v, Tensor& key_cache,
                         Tensor& value_cache, const Tensor& block_tables, const Tensor& query_offsets,
                         const Tensor& kv_lens, const OptionalTensor& rope_table, const OptionalTensor& positions,
@@ -57,12 +58,15 @@ Tensors paged_attention(const Tensor& qkv, const OptionalTensor& k, const Option
     params.batch_invariant = batch_invariant;
 
     const Shape cache = key_cache.shape(), shape = output_shape(qkv.shape(), cache, !k.defined());
-    Tensor out = allocate(shape, qkv.dtype(), qkv.place());
-    Tensor lse = allocate(lse_shape(shape, cache, return_lse), DataType::FLOAT32, qkv.place());
-    params.out = describe(out);
-    if (return_lse) params.lse = describe(lse);
+    Tensors results;
+    results.push_back(allocate(shape, qkv.dtype(), qkv.place()));
+    params.out = describe(results[0]);
+    if (return_lse || kDispatched) {
+      results.push_back(allocate(lse_shape(shape, cache, return_lse), DataType::FLOAT32, qkv.place()));
+    }
+    if (return_lse) params.lse = describe(results[1]);
     run(params, qkv.place());
-    return {out, lse};
+    return results;
   });
 }
 
@@ -240,10 +244,10 @@ PD_BUILD_OP(fdops_paged_attention)
             "scale: float", "softcap: float", "norm_eps: float", "window: int64_t", "max_query_len: int64_t"})
     .Outputs({"out", "lse", "key_cache_out", "value_cache_out"})
     .SetInplaceMap({{"key_cache", "key_cache_out"}, {"value_cache", "value_cache_out"}})
-    .SetKernelFn(PD_KERNEL(fdops::ops::paged_attention))
+    .SetKernelFn(PD_KERNEL(fdops::ops::paged_attention<true>))
     .SetInferShapeFn(fdops::ops::paged_attention_shapes)
     .SetInferDtypeFn(fdops::ops::paged_attention_dtypes);
-FDOPS_DIRECT_OP(fdops_paged_attention, fdops::ops::paged_attention);
+FDOPS_DIRECT_OP(fdops_paged_attention, fdops::ops::paged_attention<false>);
 
 PD_BUILD_OP(fdops_block_attn)
     .Inputs({"qkv", "key_cache", "value_cache", "rotary_embs", "block_tables", Optional("k_scale"), Optional("v_scale"),

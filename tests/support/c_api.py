@@ -36,8 +36,11 @@ class Tensor(ctypes.Structure):
     )
 
 
+Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_int64)
+
+
 class Scratch(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("bytes", c_int64))
+    _fields_ = (("data", c_void_p), ("bytes", c_int64), ("allocate", Allocate), ("context", c_void_p))
 
 
 def _struct(*groups):

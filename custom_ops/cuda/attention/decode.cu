@@ -34,7 +34,12 @@ struct Shared {
 };
 
 // The helpers write Q and the new token only between a piece's last tile and the next one's first.
-__device__ __forceinline__ void sync_all() { asm volatile("bar.sync 0;" ::: "memory"); }
+// They reach this from code of their own, which __syncthreads() does not allow.
+template <typename C>
+__device__ __forceinline__ void sync_all() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads<C>) : "memory");
+}
+
 __device__ __forceinline__ void sync_attenders() { asm volatile("bar.sync 2, %0;" ::"n"(kAttenders) : "memory"); }
 
 // The part of a unit that one CTA serves.
@@ -82,7 +87,7 @@ __device__ void attend(const Job& p, const Piece& piece, KeyStream<C>& stream, S
   const bool has_rows = kSplitKeys || attention.first_row < piece.tile.count;
   const uint32_t warp_ring = shared_address(shared.ring) + warp_key * KeyStream<C>::kRowBytes;
 
-  sync_all();
+  sync_all<C>();
   for (; !stream.done(); stream.next_tile()) {
     const int last_key = piece.end_key - 1 - stream.tile_key();
     const auto meet = [&](const char* token) {
@@ -97,7 +102,7 @@ __device__ void attend(const Job& p, const Piece& piece, KeyStream<C>& stream, S
     if (has_rows) attention.accumulate(values);
   }
 
-  sync_all();
+  sync_all<C>();
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const RowStats stats = attention.softmax[0].total(r);
@@ -199,7 +204,7 @@ __global__ void __launch_bounds__(kThreads<C>, 2)
       if (kHelpers<C> == 0 || threadIdx.x < kAttenders) {
         serve(p, partials, piece, shared);
       } else {
-        stage_inputs(p, piece, shared), sync_all(), sync_all();
+        stage_inputs(p, piece, shared), sync_all<C>(), sync_all<C>();
       }
     }
     if ((left -= taken) > 0) cursor.next_unit(p);

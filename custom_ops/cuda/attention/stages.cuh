@@ -27,8 +27,8 @@ struct PrefillQueue {
   __device__ RowTile take(const Job& p, int n) const {
     const int cta = blockIdx.x, item = n == 0 ? cta : 2 * gridDim.x + (n == 1 ? -1 - cta : atomicAdd(taken, 1));
     if (item >= offsets[p.batch]) return {};
-    const int b = find_owner(offsets, p.batch, item);
-    return prefill_item(p, read_sequence(p, b), item - offsets[b], tile_rows);
+    const QueuePlace place = queue_place(offsets, p.batch, item);
+    return prefill_item(p, read_sequence(p, place.b), place.item, tile_rows);
   }
 };
 

@@ -15,7 +15,7 @@ __global__ void probe() {}
 DeviceInfo query(int device) {
   cudaDeviceProp properties;
   check(cudaGetDeviceProperties(&properties, device), "reading the device's properties");
-  DeviceInfo info{};
+  DeviceInfo info{device};
   std::memcpy(info.name, properties.name, sizeof info.name);
   info.arch = properties.major * 10 + properties.minor;
   info.sms = properties.multiProcessorCount;
@@ -33,23 +33,24 @@ DeviceInfo query(int device) {
   return info;
 }
 
+thread_local const DeviceInfo* attached = nullptr;
+
 }  // namespace
 
-int current_device() {
+int attach() {
   int device;
   check(cudaGetDevice(&device), "asking for the current device");
-  return device;
-}
-
-const DeviceInfo& device_info() {
+  if (attached && attached->id == device) return device;
   static std::mutex mutex;
   static std::map<int, DeviceInfo> known;
-  const int device = current_device();
   const std::lock_guard lock(mutex);
   auto found = known.find(device);
   if (found == known.end()) found = known.emplace(device, query(device)).first;
-  return found->second;
+  attached = &found->second;
+  return device;
 }
+
+const DeviceInfo& device_info() { return *attached; }
 
 Backend best_backend() {
   [[maybe_unused]] const DeviceInfo& info = device_info();
@@ -62,9 +63,8 @@ Backend best_backend() {
 void allow_shared_memory(const void* kernel, int bytes) {
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, int> limits;
-  const int device = current_device();
   const std::lock_guard lock(mutex);
-  int& limit = limits[{device, kernel}];
+  int& limit = limits[{device_info().id, kernel}];
   if (bytes <= limit) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
   limit = bytes;

@@ -23,6 +23,7 @@ FDOPS_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
 }
 
 struct DeviceInfo {
+  int id;
   char name[256];
   int arch;  // 80, 89, 90, ...
   int sms;
