@@ -135,6 +135,13 @@ print("rotated")
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(rounds, (1.0, 2.0)))
 
+    def test_a_new_thread_needs_no_set_up(self):
+        step = Step(MIXED)
+        params = c_api.attention_params(step)
+        with ThreadPoolExecutor(1) as pool:
+            require_ok(pool.submit(call, "paged_attention", params).result())
+        check(step, c_api.attention_result(params))
+
     def test_bad_structs_give_a_status(self):
         for op, params_type in c_api.PARAMS.items():
             with about(op):

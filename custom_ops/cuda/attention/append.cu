@@ -26,13 +26,17 @@ __global__ void __launch_bounds__(kThreads, 3)
     append(const __grid_constant__ Job job, const __grid_constant__ PrefillQueue queue) {
   const Job p = job.knowing<C::kPlain>();
   wait_for_previous_kernel();
-  let_next_kernel_start();
   if (blockIdx.x == 0) {
-    if (queue.tile_rows && threadIdx.x < 32) plan_prefill(p, queue);
+    // This CTA lets the next kernel start only by ending, so prefill finds its queue ready.
+    if (queue.tile_rows && threadIdx.x < 32) plan_prefill(p, queue), __threadfence();
+    __syncthreads();
     return;
   }
+  let_next_kernel_start();
+
+  // Backwards, which leaves in L2 what prefill reads first.
   constexpr int kTeam = C::kDim / 16;
-  const int team = (blockIdx.x - 1) * (kThreads / kTeam) + threadIdx.x / kTeam, token = team / p.per_token;
+  const int team = (gridDim.x - 1 - blockIdx.x) * (kThreads / kTeam) + threadIdx.x / kTeam, token = team / p.per_token;
   if (token >= p.tokens || p.batch == 0) return;
 
   NewToken<C> fresh(p, token, team % p.per_token);

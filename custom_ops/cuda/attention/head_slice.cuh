@@ -15,7 +15,7 @@ __device__ __forceinline__ const T* head_of(const HeadRows& rows, int token, int
 
 template <typename T>
 __device__ __forceinline__ uint4 load_chunk(const Job& p, const T* from) {
-  if (p.vector_qkv) return *reinterpret_cast<const uint4*>(from);
+  if (p.vector_qkv) return __ldcs(reinterpret_cast<const uint4*>(from));
   const auto pair = [bits = reinterpret_cast<const uint16_t*>(from)](int i) {
     return bits[2 * i] | uint32_t{bits[2 * i + 1]} << 16;
   };

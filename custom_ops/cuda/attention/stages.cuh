@@ -5,8 +5,9 @@
 //   decode   attends the others, leaving partial results where it split a unit between CTAs
 //   finish   merges those, zeroes the padding, and turns sequences with bad metadata into NaN
 //
-// So the first three need only stay in bounds on bad metadata. Each lets the next start only once append, and all
-// that came before the call, is complete. Hence decode runs beside prefill's tail, and finish reads metadata early.
+// So the first three need only stay in bounds on bad metadata. Each lets the next start only once all that came
+// before the call is complete, and after append, only once that is too. Hence prefill stages Q beside append's tail,
+// decode runs beside prefill's, and finish reads metadata early.
 #pragma once
 
 #include <cuda_fp8.h>

@@ -2,7 +2,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <utility>
 
 #include "cuda/common/launch.cuh"
 
@@ -46,6 +45,9 @@ int attach() {
   const std::lock_guard lock(mutex);
   auto found = known.find(device);
   if (found == known.end()) found = known.emplace(device, query(device)).first;
+  // Launches bypass the runtime, which gives a new thread its context only in a call such as this.
+  cudaFuncAttributes unused;
+  check(cudaFuncGetAttributes(&unused, probe), "attaching to the device");
   attached = &found->second;
   return device;
 }
@@ -58,16 +60,6 @@ Backend best_backend() {
   if (info.arch == 90) return Backend::kSm90;
 #endif
   return Backend::kSm80;
-}
-
-void allow_shared_memory(const void* kernel, int bytes) {
-  static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, int> limits;
-  const std::lock_guard lock(mutex);
-  int& limit = limits[{device_info().id, kernel}];
-  if (bytes <= limit) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
-  limit = bytes;
 }
 
 void download(void* to, const void* from, int64_t bytes, void* stream) {

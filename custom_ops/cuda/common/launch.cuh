@@ -1,11 +1,13 @@
 // Launching kernels, and what the host knows about the device.
 //
 // On Hopper every kernel is launched as a programmatic dependent: it may start while the kernel before it still runs.
-// So every kernel calls wait_for_previous_kernel() before it touches global memory, on every path, which also keeps
-// the order transitive.
+// So every kernel calls wait_for_previous_kernel() before it touches what that one may still use, and some thread of
+// it does so on every path, which keeps the order transitive.
 #pragma once
 
 #include <cuda_runtime.h>
+
+#include <type_traits>
 
 #include "core/error.h"
 #include "cuda/kernels.h"
@@ -34,8 +36,9 @@ struct DeviceInfo {
 
 const DeviceInfo& device_info();
 
-// Raises a kernel's limit of dynamic shared memory, once per device.
-void allow_shared_memory(const void* kernel, int bytes);
+// Looked up at run time, since a build machine has no driver to link.
+void* find_in_driver(const char* name);
+#define FDOPS_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&name)>(find_in_driver(#name))
 
 struct LaunchShape {
   dim3 grid;
@@ -44,23 +47,12 @@ struct LaunchShape {
   dim3 cluster = {1, 1, 1};
 };
 
-template <typename... Params, typename... Args>
-void launch(void (*kernel)(Params...), const LaunchShape& shape, void* stream, const Args&... args) {
-  if (shape.shared_bytes > 32 * 1024) allow_shared_memory(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (device_info().dependent_launch) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster.x * shape.cluster.y * shape.cluster.z > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
-  }
-  const cudaLaunchConfig_t config{
-      shape.grid, shape.threads, static_cast<size_t>(shape.shared_bytes), static_cast<cudaStream_t>(stream),
-      attributes, count};
-  check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+void launch_untyped(const void* kernel, const LaunchShape& shape, void* stream, const void* const* arguments);
+
+template <typename... Params>
+void launch(void (*kernel)(Params...), const LaunchShape& shape, void* stream, const std::decay_t<Params>&... args) {
+  const void* const arguments[] = {&args...};
+  launch_untyped(reinterpret_cast<const void*>(kernel), shape, stream, arguments);
 }
 
 #if __CUDA_ARCH__ >= 900
