@@ -61,10 +61,13 @@ struct E4m3 {
 
   // Shifted by 7, the byte is a float16, but for a copy of the sign in the exponent's top bit. That bit should be set
   // for NaN alone, which is the only value where adding one carries into it.
-  static Floats load(const char* from, int count) {
-    const Halves shifted = load_8_as_halves(from, count) << 7;
-    return from_halves(shifted ^ ((shifted + 0x80) & 0x4000));
+  template <typename Words>
+  static Words as_float16(Words sign_extended) {
+    const Words shifted = sign_extended << 7;
+    return shifted ^ ((shifted + 0x80) & 0x4000);
   }
+
+  static Floats load(const char* from, int count) { return from_halves(as_float16(load_8_as_halves(from, count))); }
 
   static void store(char* to, Floats x, int count) {
     const Floats size = smaller(magnitude(x), splat(448));
@@ -91,6 +94,24 @@ struct Int8 {
   static void store(char* to, Floats x, int count) {
     store_8(to, bits_of((x == x ? smaller(larger(x, splat(-127)), splat(127)) : Floats{}) + kRounder), count);
   }
+};
+
+// The next 64 bytes of a row.
+template <typename Format>
+struct Line {
+  const char* data;
+  FDOPS_INLINE void read(const char* from) { data = from; }
+  FDOPS_INLINE Floats load(int first) const { return Format::load(data + first * Format::kBytes, kLanes); }
+};
+
+// Halves fills half a register, so making a whole line's float16 at once takes half the instructions.
+template <>
+struct Line<E4m3> {
+  alignas(64) uint16_t halves[64];
+  FDOPS_INLINE void read(const char* __restrict from) {
+    for (int i = 0; i < 64; ++i) halves[i] = E4m3::as_float16<uint16_t>(static_cast<int8_t>(from[i]));
+  }
+  FDOPS_INLINE Floats load(int first) const { return from_halves(load_halves(halves + first, kLanes)); }
 };
 
 // The formats that a cache or a result can have.

@@ -32,14 +32,28 @@ void dot_tile(const Rows& rows, const float* queries, int64_t query_stride, floa
   for (int first = 0; first < rows.count; first += kDotRows) {
     const char *const *data = rows.data + first, *const *ahead = rows.ahead + first;
     Floats sums[kQueries][kDotRows] = {};
-    for_vectors(rows.length, [&](int64_t i, int lanes) FDOPS_INLINE {
+    const auto add = [&](int64_t i, int lanes, auto load_row) FDOPS_INLINE {
       Floats query[kQueries];
       FDOPS_UNROLL for (int q = 0; q < kQueries; ++q) query[q] = load(queries + q * query_stride + i, lanes);
       FDOPS_UNROLL for (int r = 0; r < kDotRows; ++r) {
-        prefetch(ahead[r] + i * Format::kBytes);
-        const Floats row = Format::load(data[r] + i * Format::kBytes, lanes);
+        const Floats row = load_row(r);
         FDOPS_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][r] = fma(query[q], row, sums[q][r]);
       }
+    };
+    constexpr int kBytes = Format::kBytes, kLine = 64 / kBytes;
+    int64_t done = 0;
+    for (; done + kLine <= rows.length; done += kLine) {
+      Line<Format> lines[kDotRows];
+      FDOPS_UNROLL for (int r = 0; r < kDotRows; ++r) {
+        prefetch(ahead[r] + done * kBytes);
+        lines[r].read(data[r] + done * kBytes);
+      }
+      FDOPS_UNROLL for (int i = 0; i < kLine; i += kLanes) {
+        add(done + i, kLanes, [&](int r) FDOPS_INLINE { return lines[r].load(i); });
+      }
+    }
+    for_vectors(rows.length - done, [&](int64_t i, int lanes) FDOPS_INLINE {
+      add(done + i, lanes, [&](int r) FDOPS_INLINE { return Format::load(data[r] + (done + i) * kBytes, lanes); });
     });
     FDOPS_UNROLL for (int q = 0; q < kQueries; ++q) {
       float* to = out + q * out_stride + first;
