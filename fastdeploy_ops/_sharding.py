@@ -41,8 +41,8 @@ def paged_attention(op: Op, tensors: Inputs, return_lse: bool, *options: object)
         split.mesh_dims.update(heads=mesh_dim, columns=mesh_dim)
     axes = [{1: "heads"}, *[{1: "kv_heads"}] * 4, {}, {}, {}, {}, {}, {0: "heads"}, {}, {}]
     axes += [_unless_single(scale, {0: "kv_heads"}) for scale in (k_scale, v_scale)]
-    out, lse, *_ = split.run(axes, (return_lse, *options))
-    return [split.join(out, {1: "columns"}), split.join(lse, {1: "heads"}) if return_lse else lse]
+    out, *rest = split.run(axes, (return_lse, *options))
+    return [split.join(out, {1: "columns"}), *([split.join(rest[0], {1: "heads"})] if return_lse else [])]
 
 
 def block_attn(op: Op, tensors: Inputs, *options: object) -> list[Tensor]:
