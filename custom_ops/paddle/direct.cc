@@ -25,13 +25,23 @@ auto& registry() {
   return ops;
 }
 
-bool read_tensor(PyObject* object, bool required, Tensor& tensor) {
-  if (object == Py_None) return !required;
-  if (!paddle::pybind::PyCheckTensor(object)) return false;
-  const Tensor& given = paddle::pybind::CastPyArg2Tensor(object, 0);
-  if (!given.is_dense_tensor()) return false;
-  tensor.set_impl(given.impl());
-  return static_cast<const phi::DenseTensor&>(*given.impl()).meta().is_contiguous();
+bool is_row_major(const phi::DenseTensorMeta& meta) {
+  if (meta.strides.size() != meta.dims.size()) return false;
+  int64_t stride = 1;
+  for (int axis = meta.dims.size() - 1; axis >= 0; stride *= meta.dims[axis--]) {
+    if (meta.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+// Returns null for what only the dispatcher takes.
+Tensor* read_tensor(PyObject* object, bool required) {
+  static Tensor absent;
+  if (object == Py_None) return required ? nullptr : &absent;
+  if (!paddle::pybind::PyCheckTensor(object)) return nullptr;
+  Tensor& given = paddle::pybind::CastPyArg2Tensor(object, 0);
+  const bool plain = given.is_dense_tensor() && is_row_major(static_cast<phi::DenseTensor&>(*given.impl()).meta());
+  return plain ? &given : nullptr;
 }
 
 bool read_attribute(PyObject* object, DirectArgument& argument) {
@@ -41,7 +51,7 @@ bool read_attribute(PyObject* object, DirectArgument& argument) {
     argument.real = static_cast<float>(PyFloat_AsDouble(object));
   } else {
     Py_ssize_t size;
-    if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) argument.text.assign(text, size);
+    if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) argument.text = std::string_view(text, size);
   }
   return !PyErr_Occurred();
 }
@@ -66,7 +76,8 @@ PyObject* call(PyObject*, PyObject* arguments) try {
 
   std::vector<DirectArgument> values(count);
   for (size_t i = 0; i < inputs; ++i) {
-    if (!read_tensor(PyTuple_GetItem(tensors, i), required >> i & 1, values[i].tensor)) return Py_NewRef(Py_None);
+    values[i].tensor = read_tensor(PyTuple_GetItem(tensors, i), required >> i & 1);
+    if (!values[i].tensor) return Py_NewRef(Py_None);
   }
   for (size_t i = inputs; i < count; ++i) {
     if (!read_attribute(PyTuple_GetItem(attributes, i - inputs), values[i])) return nullptr;

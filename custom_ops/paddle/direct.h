@@ -5,6 +5,7 @@
 // wrong types always go through the dispatcher.
 #pragma once
 
+#include <string_view>
 #include <utility>
 
 #include "paddle/tensors.h"
@@ -12,17 +13,18 @@
 namespace fdops::ops {
 
 // A call's inputs and then its attributes, which Python has already converted to the right types.
+// It points into the caller's Python objects.
 struct DirectArgument {
-  Tensor tensor;
+  Tensor* tensor;
   int64_t integer;
   float real;
-  std::string text;
+  std::string_view text;
 
-  operator Tensor&() { return tensor; }
+  operator Tensor&() { return *tensor; }
   operator bool() const { return integer != 0; }
   operator int64_t() const { return integer; }
   operator float() const { return real; }
-  operator const std::string&() const { return text; }
+  operator std::string() const { return std::string(text); }
 };
 
 struct DirectOp {

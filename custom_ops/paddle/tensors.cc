@@ -32,6 +32,13 @@ fdops_dtype dtype_of(DataType dtype) {
   return FDOPS_OTHER_DTYPE;
 }
 
+// Asking for a device type's name is slow, and every tensor of every call would.
+bool is_plugin(const phi::Place& place) {
+  thread_local phi::Place known;
+  if (place != known && place.GetDeviceType() == "cuda_plugin") known = place;
+  return place == known;
+}
+
 std::string rename_words(const std::string& text, Renames renames) {
   std::string result;
   for (auto begin = text.begin(); begin != text.end();) {
@@ -71,7 +78,7 @@ fdops_device device_of(const phi::Place& place) {
     case phi::AllocationType::XPU:
       return FDOPS_XPU;
     case phi::AllocationType::CUSTOM:
-      return place.GetDeviceType() == "cuda_plugin" ? FDOPS_CUDA : FDOPS_OTHER_DEVICE;
+      return is_plugin(place) ? FDOPS_CUDA : FDOPS_OTHER_DEVICE;
     default:
       return FDOPS_OTHER_DEVICE;
   }
