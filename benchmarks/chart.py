@@ -40,7 +40,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
     if not panels:
         raise ValueError("it has no attention or GEMM case with a peer")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, axes = plt.subplots(1, len(panels), figsize=(3.6 * len(panels), 3.6), squeeze=False, layout="constrained")
+    size = (2.4 + 3 * len(panels), 3.6)
+    figure, axes = plt.subplots(1, len(panels), figsize=size, squeeze=False, layout="constrained")
     for panel, (title, speedups) in zip(axes[0], panels.items(), strict=True):
         bars = panel.barh(list(speedups), speedups.values(), color=[WIN if x >= 1 else LOSS for x in speedups.values()])
         panel.bar_label(bars, fmt="%.2f", padding=2)
