@@ -75,7 +75,7 @@ class OnTwoRanks(unittest.TestCase):
         if placement.is_shard():
             part = np.array_split(part, 2, placement.get_dim())[dist.get_rank()]
         if COMPOSED and got.dtype == paddle.float32:  # the last bit of Paddle's exp depends on the place in the tensor
-            assert_close(whole(got._local_value()), part, 2.0**-22 * np.abs(part).max())  # the terms may cancel
+            assert_close(whole(got._local_value()), part, 2.0**-22 * np.abs(part).max(initial=0))  # terms may cancel
         else:
             assert_same_bits(whole(got._local_value()), part)
 
