@@ -25,6 +25,7 @@ auto& registry() {
   return ops;
 }
 
+// Paddle's is_contiguous() builds and compares a second set of strides, which shows in an eager call's time.
 bool is_row_major(const phi::DenseTensorMeta& meta) {
   if (meta.strides.size() != meta.dims.size()) return false;
   int64_t stride = 1;
