@@ -86,7 +86,7 @@ def long_unaligned_gemm():
 
 class XpuLimitsTest(unittest.TestCase):
     def test_uses_only_kernels_that_xpu_has(self):
-        log = in_new_process(take_every_path, GLOG_vmodule="api=6")
+        log = in_new_process(take_every_path, GLOG_vmodule="api=6", GLOG_minloglevel="0")
         used = set(re.findall(r"(\w+?)_? API kernel key: \[\w+, [^,]+, (\w+)\]", log))
         used = {(op, dtype) for op, dtype in used if not op.startswith(("view", "as_strided", "strided_slice"))}
         self.assertEqual({(op, dtype) for op, dtype in used if dtype not in XPU_KERNELS.get(op, ())}, set())
