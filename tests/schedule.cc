@@ -26,24 +26,24 @@ struct Batch {
   AttentionProblem p{};
 
   Batch() {
-    p.batch = p.table_rows = draw(1, 40), p.kv_heads = draw(1, 18), p.heads = p.kv_heads * draw(1, 20);
+    p.batch = p.table_rows = draw(1, draw(0, 2) ? 40 : 3), p.kv_heads = draw(1, 18), p.heads = p.kv_heads * draw(1, 20);
     for (int b = 0, decodes = draw(0, 3); b < p.batch; ++b) {
       const int rows = draw(0, decodes) ? draw(0, 9) : draw(9, 300);
       offsets.push_back(offsets.back() + rows), lengths.push_back(rows + draw(0, 1 << draw(0, 16)));
     }
     p.tokens = offsets.back(), p.query_offsets = offsets.data(), p.kv_lens = lengths.data();
     p.cache_dtype = FDOPS_BFLOAT16, p.head_dim = 128, p.block_size = 64, p.max_blocks = 2000;
-    p.window = draw(0, 2) ? kMaxContext : draw(1, 500), p.max_query_len = kMaxQueryRows, p.causal = true;
+    p.window = draw(0, 2) ? kMaxContext : draw(1, 1 << draw(9, 16)), p.max_query_len = kMaxQueryRows, p.causal = true;
   }
 };
 
 // By sequence, KV head and first packed row: how far the keys have been served, and for how many rows.
 using Served = std::map<std::tuple<int, int, int>, std::pair<int, int>>;
 
-void require_all_rows(const Job& p, Served& served, bool (Sequence::*belongs)() const) {
+void require_all_rows(const Job& p, Served& served, bool (Sequence::*belongs)(const Job&) const) {
   for (int b = 0; b < p.batch; ++b) {
     const Sequence s = read_sequence(p, b);
-    for (int kv_head = 0; kv_head < p.kv_heads && (s.*belongs)(); ++kv_head) {
+    for (int kv_head = 0; kv_head < p.kv_heads && (s.*belongs)(p); ++kv_head) {
       for (int row = 0; row < s.rows * p.group.value;) {
         const auto tile = served.extract({b, kv_head, row});
         require(tile && tile.mapped().first == s.length, "a row misses keys");

@@ -64,6 +64,10 @@ BOUNDARIES = {
     "prefill_without_groups": Case([(127, 127), (129, 300), (385, 385)], 2, 2),
     "long_prefill": Case([(1100, 1100)], 2, 1, block_size=64),
     "chunk_on_long_prefix": Case([(40, 5000)], 4, 1, block_size=256),
+    # On a GPU, a chunk on 8,192 keys or more is split by keys if the whole call, with its padding, is small.
+    "chunks_around_8192_keys": Case([(33, 8191), (33, 8192), (9, 8193)], 3, 1, 64),
+    "chunk_with_long_window": Case([(150, 9000), (1, 3000), (20, 20)], 3, 1, 64, window=8200),
+    "chunk_in_a_large_call": Case([(40, 9000)], 4, 1, 64, padding=1500),
     "window_across_tiles": Case([(400, 700), (8, 3000), (1, 129)], 3, 1, window=129),
     "group_of_71": Case([(1, 200), (8, 130), (9, 70)], 71, 1, 64),
     "group_of_130": Case([(1, 200), (2, 65), (11, 11)], 260, 2, 64),
@@ -180,10 +184,10 @@ class BehaviourTest(unittest.TestCase):
         expected.key_cache, expected.value_cache = download(tensors["key_cache"]), download(tensors["value_cache"])
         check(whole, expected)
 
-    @each({"prefill": 20, "few_rows": 3, "one_row": 1})
-    def test_prefix_is_shared_within_a_step(self, rows):
-        # The reader comes first in the batch, and its 64 cached tokens are the ones that the other writes now.
-        step = Step(Case([(rows, 64 + rows), (64, 64)]))
+    @each({"prefill": (20, 84), "few_rows": (3, 67), "one_row": (1, 65), "long_context": (20, 8200)})
+    def test_prefix_is_shared_within_a_step(self, reader):
+        # The reader comes first in the batch, and its first 64 tokens are the ones that the other writes now.
+        step = Step(Case([reader, (64, 64)]))
         step.block_tables[0, :4] = step.block_tables[1, :4]
         check_attention(step)
 

@@ -135,8 +135,9 @@ class LongContextTest(unittest.TestCase):
 
     @each(CACHES)
     def test_no_drift_at_131072_keys(self, cache_dtype):
-        for rows in (1, 9):
-            case = Case([(rows, 131072)], 2, 1, 64, 64, cache_dtype=cache_dtype, rotary_dim=0, max_query_len=rows)
+        for rows, unsplit in [(1, False), (9, False), (9, True)]:
+            options = dict(cache_dtype=cache_dtype, rotary_dim=0, max_query_len=rows, batch_invariant=unsplit)
+            case = Case([(rows, 131072)], 2, 1, 64, 64, **options)
             with about(case):
                 assert_close(run_attention(Step(case, values=lambda b, positions: np.ones(1))).out, 1)
 

@@ -74,7 +74,7 @@ class AttentionMetadataTest(unittest.TestCase):
         with about(fault):
             check(step, result, ignore=[BAD])
 
-    @each(PATHS)
+    @each(PATHS | {"chunk_on_long_context": Case([MATES[0], (40, 8320), *MATES[1:]], 4, 1, 64)})
     def test_block_id_out_of_range(self, case):
         step = Step(case)
         first = step.new_positions(BAD)[0]

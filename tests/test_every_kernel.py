@@ -22,6 +22,7 @@ ATTENTION = {
     "tuned_128_options": Case(MIXED, 2, 1, 128, 32, **OPTIONS, batch_invariant=True),
     "tuned_256": Case(MIXED, 2, 1, 256, 128, interleaved=True),
     "tuned_big_group": Case([(8, 70), (9, 9)], 20, 1, 64),
+    "tuned_long_context": Case([(20, 8200), (9, 9)], 4, 1, 64),
     "tuned_fp8": Case(MIXED, 2, 1, 128, 64, cache_dtype=E4M3),
     "tuned_int8": Case(MIXED, 2, 1, 64, 16, cache_dtype="int8"),
     "portable": Case(MIXED, 3, 1, 72, 5, rotary_dim=22, layout="separate"),

@@ -18,7 +18,8 @@ FDOPS_HOST_DEVICE constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-constexpr int kMaxDecodeRows = 8;    // a sequence with more rows is a prefill
+constexpr int kMaxDecodeRows = 8;    // a sequence with more rows is a prefill, unless its context is long
+constexpr int kLongContext = 8192;   // tuned on an H100
 constexpr int kDecodeTileKeys = 64;  // the grain in which decode is shared out
 constexpr int kDecodePassRows = 64;  // packed rows that one pass over the keys serves
 
@@ -56,10 +57,20 @@ inline bool loads_as_vectors(const RopeTable& table) {
   return table.pair_stride == 1 && is_vector_aligned(starts | 4 * table.slot_stride | 4 * table.position_stride);
 }
 
+// The most rows with which a sequence on a long context decodes. Prefill is split by rows alone, so a small call leaves
+// most of the card idle. Decode is split by keys, but is slower to start and reads them once for each pass.
+inline int long_decode_rows(const AttentionProblem& p, int decode_ctas) {
+  constexpr int kPackedRowsPerCta = 12;  // tuned on an H100
+  const bool small_call = p.tokens * p.heads <= kPackedRowsPerCta * decode_ctas;
+  const bool can_split = !p.batch_invariant && p.window >= kLongContext;
+  return small_call && can_split ? larger(p.tokens, kMaxDecodeRows) : kMaxDecodeRows;
+}
+
 // A problem as the kernels get it.
 struct Job : AttentionProblem {
   Divisor group, per_block, per_token;  // heads in a group, keys in a block, KV heads in a token
   int abreast, shares;                  // decode's grid
+  int long_rows;                        // see long_decode_rows
   Divisor bands;                        // of KV heads abreast
   uint64_t per_share;                   // 2^64 / shares, rounded up
   bool vector_qkv, vector_angles;
@@ -72,6 +83,7 @@ struct Job : AttentionProblem {
         per_token(p.kv_heads),
         abreast(heads_abreast(p.kv_heads)),
         shares(larger(decode_ctas / abreast, 2)),
+        long_rows(long_decode_rows(p, decode_ctas)),
         bands(p.kv_heads / abreast),
         per_share(UINT64_MAX / shares + 1),
         vector_qkv(loads_as_vectors(q) && loads_as_vectors(k) && loads_as_vectors(v)),
@@ -104,8 +116,10 @@ struct Sequence {
   int slot;    // its row of block_tables
   bool valid;  // it has rows, and its length and slot are good; block ids and positions are still to be checked
 
-  FDOPS_HOST_DEVICE bool decodes() const { return valid && rows <= kMaxDecodeRows; }
-  FDOPS_HOST_DEVICE bool prefills() const { return valid && rows > kMaxDecodeRows; }
+  FDOPS_HOST_DEVICE bool decodes(const Job& p) const {
+    return valid && rows <= (length < kLongContext ? kMaxDecodeRows : p.long_rows);
+  }
+  FDOPS_HOST_DEVICE bool prefills(const Job& p) const { return valid && !decodes(p); }
   FDOPS_HOST_DEVICE int index_of(int row) const { return length - rows + row; }
   // A row sees the keys from first_key(row) up to, but not including, end_key(row).
   FDOPS_HOST_DEVICE int first_key(const Job& p, int row = 0) const {
@@ -174,7 +188,7 @@ FDOPS_HOST_DEVICE int decode_units(const Job& p, const Sequence& s) {
 }
 
 FDOPS_HOST_DEVICE int64_t decode_tiles(const Job& p, const Sequence& s) {
-  return s.decodes() ? int64_t{decode_units(p, s)} * unit_tiles(p, s) : 0;
+  return s.decodes(p) ? int64_t{decode_units(p, s)} * unit_tiles(p, s) : 0;
 }
 
 // A place on the line.
@@ -201,7 +215,7 @@ struct DecodeCursor {
     if (++unit < decode_units(p, sequence)) return;
     unit = 0;
     do sequence = read_sequence(p, ++b);
-    while (!sequence.decodes());
+    while (!sequence.decodes(p));
   }
 };
 
@@ -212,7 +226,7 @@ constexpr int64_t kSectionBytes = 16 << 20;           // tuned on an H100
 constexpr int kTailSequences = 4, kTailItems = 1024;  // likewise
 
 FDOPS_HOST_DEVICE int prefill_items(const Job& p, const Sequence& s, int tile_rows) {
-  return s.prefills() ? p.kv_heads * row_tiles(p, s, tile_rows) : 0;
+  return s.prefills(p) ? p.kv_heads * row_tiles(p, s, tile_rows) : 0;
 }
 
 struct QueuePlace {

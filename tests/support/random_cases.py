@@ -64,6 +64,8 @@ def draw_sequences(rng, heads, kv_heads, head_dim):
             scores, elements = scores + cost[0], elements + cost[1]
         if len(sequences) == batch:
             break
+    if kv_heads * head_dim <= 256 and heads <= 32 and rng.random() < 0.15:  # a chunk that a GPU may split by keys
+        sequences.insert(rng.randint(0, len(sequences)), (rng.randint(9, 400 // heads), rng.randint(8192, 9000)))
     return sequences or [(1, 70)]
 
 

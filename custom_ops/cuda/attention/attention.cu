@@ -26,8 +26,7 @@ struct Scratch {
           reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(reinterpret_cast<uintptr_t>(memory) + bytes);
       bytes += round_up<int64_t>(count * sizeof *pointer, 16);
     };
-    partials.rows =
-        smaller<int64_t>(kDecodePassRows, int64_t{smaller(p.max_query_len, kMaxDecodeRows)} * p.group.value);
+    partials.rows = smaller<int64_t>(kDecodePassRows, int64_t{smaller(p.max_query_len, p.long_rows)} * p.group.value);
     const int64_t pieces = 2 * p.abreast * p.shares;
     take(partials.values, pieces * partials.rows * p.head_dim);
     take(partials.stats, pieces * partials.rows);

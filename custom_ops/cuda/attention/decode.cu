@@ -1,4 +1,4 @@
-// Decode, for sequences of up to kMaxDecodeRows rows, on every card. It is bound by reading K and V once.
+// Decode, for sequences with few rows, on every card. It is bound by reading K and V once.
 //
 // A fixed grid shares all key tiles equally (core/attention_schedule.h), so a CTA serves a few units, the first and
 // the last perhaps in part. With batch_invariant no unit is split: it goes whole to the CTA in whose share it begins.

@@ -1,7 +1,7 @@
 // The kernels of one attention call, in launch order, and the scratch through which they talk.
 //
 //   append   writes the new K and V, and counts prefill's work      (not when max_query_len is 1: decode appends)
-//   prefill  attends the sequences with more than kMaxDecodeRows    (not when max_query_len rules them out)
+//   prefill  attends the sequences with many rows                   (not when max_query_len rules them out)
 //   decode   attends the others, leaving partial results where it split a unit between CTAs
 //   finish   merges those, zeroes the padding, and turns sequences with bad metadata into NaN
 //
