@@ -10,7 +10,7 @@ import fastdeploy_ops as ops
 import paddle
 import torch
 
-from . import Cases, Times, gpu, paged
+from . import Cases, Times, gpu, paged, peers
 
 CALLS, ROUNDS = 100, 9
 
@@ -39,7 +39,10 @@ def against_block_attn(rows: list[int], lengths: list[int], *, wait: bool) -> Ti
     arguments += (info[11], info[7], info[12], info[8], "NEOX")
 
     gpu.check("block_attn", ops.block_attn(*arguments), gpu.to_torch(batch.ours(0)).float(), paged.ERROR_BOUND)
-    calls = {"ours": functools.partial(batch.ours, 0), "block_attn": functools.partial(ops.block_attn, *arguments)}
+    calls = {
+        "ours": functools.partial(ops.paged_attention, *batch.inputs[0], *batch.metadata, **batch.options),
+        "block_attn": functools.partial(ops.block_attn, *arguments),
+    }
     return {name: eager(call, wait=wait) for name, call in calls.items()}
 
 
@@ -49,9 +52,15 @@ def long_context() -> Times:
     return paged.Batch([1], [327680]).measure({}) | {"tenth_x10": 10 * tenth}
 
 
+def short_chunk() -> Times:
+    contenders = {"cudnn_paged": peers.cudnn_paged, "flashinfer_paged": peers.flashinfer_paged}
+    return paged.Batch([32], [32768]).measure(contenders)
+
+
 def cases() -> Cases:
     batches = {"decode": ([1] * 64, [1024] * 64), "mixed": ([512] + [1] * 63, [512] + [1024] * 63)}
     for name, (rows, lengths) in batches.items():
         yield f"host:{name}", functools.partial(against_block_attn, rows, lengths, wait=False)
         yield f"eager:{name}", functools.partial(against_block_attn, rows, lengths, wait=True)
     yield "1x327680", long_context
+    yield "32_on_32768", short_chunk

@@ -74,18 +74,19 @@ def paged_attention(
         if len(qkv) != 3:
             raise ValueError(f"{NAME}: qkv must be one tensor or the three (q, k, v); got {len(qkv)}")
         op, (qkv, k, v) = SEPARATE, qkv
-    tensors = (qkv, k, v, key_cache, value_cache, block_tables, query_offsets, kv_lens)
-    results = op(
-        (*tensors, rope_table, positions, sinks, q_norm, k_norm, k_scale, v_scale),
-        flag(NAME, "return_lse", return_lse),
-        flag(NAME, "interleaved", interleaved),
-        flag(NAME, "causal", causal),
-        flag(NAME, "batch_invariant", batch_invariant),
+    # Each function call and each tuple here shows in an eager call's time.
+    results = op.run(
+        (qkv, k, v, key_cache, value_cache, block_tables, query_offsets, kv_lens,
+         rope_table, positions, sinks, q_norm, k_norm, k_scale, v_scale),
+        return_lse is not False and flag(NAME, "return_lse", return_lse),
+        interleaved is not False and flag(NAME, "interleaved", interleaved),
+        causal is True or flag(NAME, "causal", causal),
+        batch_invariant is not False and flag(NAME, "batch_invariant", batch_invariant),
         scale is not None,
         0.0 if scale is None else number(NAME, "scale", scale),
         0.0 if softcap is None else positive_number(NAME, "softcap", softcap),
         number(NAME, "norm_eps", norm_eps),
         0 if window is None else positive_integer(NAME, "window", window),
         0 if max_query_len is None else positive_integer(NAME, "max_query_len", max_query_len),
-    )
+    )  # fmt: skip
     return (results[0], results[1]) if return_lse else results[0]

@@ -50,7 +50,7 @@ def block_attn(
     counts = (enc_batch_tensor, dec_batch_tensor, total_enc_len_tensor)
     lists = (encoder_seq_lod_cpu, encoder_batch_map_cpu, decoder_context_len_cpu, decoder_batch_map_cpu)
     options = pos_emb_type, flag("block_attn", "rope_3d", rope_3d), not paddle.in_dynamic_mode()
-    return BLOCK_ATTN(tensors + counts + lists, *options)[0]
+    return BLOCK_ATTN.run(tensors + counts + lists, *options)[0]
 
 
 @unified
@@ -61,7 +61,7 @@ def get_infer_param(seq_lens_encoder: Tensor, seq_lens_decoder: Tensor) -> tuple
     decoder_batch_idx, encoder_seq_lod, decoder_context_len and decoder_context_len_cache. Then the same seven on the
     CPU. Then the counts of prefill sequences, decoding sequences and prefill tokens.
     """
-    return tuple(INFER_PARAM((seq_lens_encoder, seq_lens_decoder)))
+    return tuple(INFER_PARAM.run((seq_lens_encoder, seq_lens_decoder)))
 
 
 @unified
@@ -79,7 +79,7 @@ def per_channel_fp8_fp8_half_gemm_fused(
 
     `scalar_scale` is float32 `[1]`, `channel_scale` float32 `[N]`, and `bias` `[N]` in the output dtype.
     """
-    return GEMM(
+    return GEMM.run(
         (x, y, scalar_scale, channel_scale, bias),
         dtype_name(GEMM.name, "output_dtype", output_dtype),
         flag(GEMM.name, "transpose_x", transpose_x),

@@ -20,7 +20,7 @@ def quantize_fp8(x: Tensor, *, scale: Tensor | None = None) -> tuple[Tensor, Ten
     Each row's scale is its absmax / 448, unless `scale` gives a float32 one per row or a single one. On a `[N, K]`
     weight that is per-channel quantisation.
     """
-    x8, row_scale = QUANTIZE((x, scale))
+    x8, row_scale = QUANTIZE.run((x, scale))
     return x8, row_scale if scale is None else scale
 
 
@@ -32,14 +32,14 @@ def rms_norm_fp8(
 
     Without a residual the third result is x itself.
     """
-    x8, scale, total = RMS_NORM((x, weight, residual), number("rms_norm_fp8", "eps", eps))
+    x8, scale, total = RMS_NORM.run((x, weight, residual), number("rms_norm_fp8", "eps", eps))
     return x8, scale, x if residual is None else total
 
 
 @unified
 def swiglu_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """silu of the first half of each row times its second half, quantised like `quantize_fp8`: `(x8, scale)`."""
-    x8, scale = SWIGLU((x,))
+    x8, scale = SWIGLU.run((x,))
     return x8, scale
 
 
@@ -64,4 +64,4 @@ def fp8_gemm(
         fast_accum: allow the tensor cores' short accumulator, which loses accuracy as K grows.
     """
     options = dtype_name("fp8_gemm", "out_dtype", out_dtype), flag("fp8_gemm", "fast_accum", fast_accum)
-    return GEMM((x, weight, x_scale, weight_scale, bias), *options, False)[0]
+    return GEMM.run((x, weight, x_scale, weight_scale, bias), *options, False)[0]

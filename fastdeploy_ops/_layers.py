@@ -24,7 +24,7 @@ def _linear(x: Any, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, l
         raise ValueError(f"{NAME}: x must be a tensor or the pair (x8, scale); got {len(x)} values")
     if bias is not None and dtype_name(NAME, "bias's dtype", bias.dtype) != dtype:
         bias = bias.astype(dtype)
-    return GEMM((x8, weight, scale, weight_scale, bias), dtype, False, True)[0]
+    return GEMM.run((x8, weight, scale, weight_scale, bias), dtype, False, True)[0]
 
 
 class FP8Linear(paddle.nn.Layer):

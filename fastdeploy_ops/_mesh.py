@@ -104,7 +104,7 @@ class Split:
     def run(self, axes: Sequence[Axes], attributes: Sequence[object]) -> list[Tensor]:
         """The op on this rank's parts. Inputs past the end of `axes` are replicated."""
         axes = [*axes, *[{}] * (len(self.tensors) - len(axes))]
-        return self.op(tuple(self.local(index, names) for index, names in enumerate(axes)), *attributes)
+        return self.op.run(tuple(self.local(index, names) for index, names in enumerate(axes)), *attributes)
 
     def join(self, part: Tensor, axes: Axes, summed: str = "") -> Tensor:
         """The DistTensor of which `part` is this rank's. If the axis `summed` was split, it is their sum."""

@@ -43,7 +43,7 @@ class Op:
         self.written = [index for index, word in enumerate(words) if word.endswith("!")]
         self.sharded = sharded
 
-    def __call__(self, tensors: tuple[Tensor | None, ...], *attributes: object) -> list[Tensor]:
+    def run(self, tensors: tuple[Tensor | None, ...], *attributes: object) -> list[Tensor]:
         if in_dynamic_mode() and (results := call_directly(self.registered_as, self.required, tensors, attributes)):
             return results
         for index, tensor in enumerate(tensors):

@@ -18,7 +18,7 @@ def rope(x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool = Fal
     `positions` is int32 or int64 `[tokens]`, and `table` comes from `rope_table()`. `interleaved` rotates the pairs
     (2i, 2i + 1) instead of (i, i + rotary_dim / 2). Dimensions past rotary_dim pass through.
     """
-    return ROPE((x, positions, table), flag("rope", "interleaved", interleaved))[0]
+    return ROPE.run((x, positions, table), flag("rope", "interleaved", interleaved))[0]
 
 
 @unified
@@ -26,15 +26,15 @@ def rope_(x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool = Fa
     """`rope` in place; returns x. In eager mode x may be a strided view. It has no gradient."""
     interleaved = flag("rope_", "interleaved", interleaved)
     if not isinstance(x, Tensor) or not paddle.in_dynamic_mode():
-        return IN_PLACE((x, positions, table), interleaved, [], [])[0]
+        return IN_PLACE.run((x, positions, table), interleaved, [], [])[0]
     if not x.stop_gradient and paddle.is_grad_enabled():
         raise ValueError("rope_: x must not need a gradient; use rope, or call this under paddle.no_grad()")
     if x.is_contiguous() or x.is_dist():
-        IN_PLACE((x, positions, table), interleaved, [], [])
+        IN_PLACE.run((x, positions, table), interleaved, [], [])
     elif 0 in x.shape:
-        IN_PLACE((x.contiguous(), positions, table), interleaved, [], [])
+        IN_PLACE.run((x.contiguous(), positions, table), interleaved, [], [])
     else:
-        IN_PLACE((_span(x), positions, table), interleaved, list(x.shape), x.strides)
+        IN_PLACE.run((_span(x), positions, table), interleaved, list(x.shape), x.strides)
     return x
 
 

@@ -114,9 +114,9 @@ def _gemm(
     if k_dim is not None and bias is not None and split.coordinates[k_dim] > 0:
         bias = bias.detach().clone().zero_()  # not None, so that a bad bias is refused on every rank
     if k_dim is None or dtype == "float32" or not tensors[0].place.is_cpu_place():
-        return [split.join(op((*operands, bias), dtype, *options)[0], out_axes, summed="k")]
+        return [split.join(op.run((*operands, bias), dtype, *options)[0], out_axes, summed="k")]
 
     # On the CPU, Paddle's sum of 16-bit parts is wrong or missing. So sum them here, in float32.
-    part = op((*operands, None if bias is None else bias.astype("float32")), "float32", *options)[0]
+    part = op.run((*operands, None if bias is None else bias.astype("float32")), "float32", *options)[0]
     total = split.reshard("out", split.join(part, out_axes, summed="k"), split.placements(out_axes))
     return [split.join(total._local_value().astype(dtype), out_axes)]

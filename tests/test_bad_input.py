@@ -252,6 +252,11 @@ class BadInputTest(unittest.TestCase):
                     self.attempt(name, argument, upload(changed, place))
         self.assertIsNotNone(self.attempt(name, None, None))
 
+    def test_view_that_overruns_its_memory(self):
+        x = view_of(rows(64), (1 << 20, 64))
+        with self.assertRaisesRegex(ValueError, "quantize_fp8: every tensor must lie within its memory"):
+            ops.quantize_fp8(x)
+
     def test_arguments_that_are_wrong_together(self):
         arguments = attention()
         cases = {

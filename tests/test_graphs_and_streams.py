@@ -3,7 +3,10 @@
 On a device without graphs a replay is a second call, so the same inputs still get tested.
 """
 
+import contextlib
+import ctypes
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from support import COMPOSED, DEVICE, each, run_python
@@ -11,9 +14,11 @@ from support.attention import Case, Step, needle
 from support.attention_check import check
 from support.device import (
     GRAPHS,
+    NAME,
     attention_arguments,
     attention_result,
     capture,
+    capturing,
     download,
     ops,
     overwrite,
@@ -98,6 +103,17 @@ class GraphTest(unittest.TestCase):
                 for name, got, wanted in zip(("sum", "gemm", "rope"), results, expected, strict=True):
                     assert_same_bits(download(got), wanted, f"{name}, {how} {attempt}, {tokens} tokens")
 
+    def test_graph_does_not_borrow_the_scratch_of_eager_calls(self):
+        small, large = (attention_arguments(Step(Case([(rows, 3000)], max_query_len=rows))) for rows in (1, 8))
+        with paddle.device.stream_guard(paddle.device.Stream()) if GRAPHS else contextlib.nullcontext():
+            ops.paged_attention(**large)  # displaces whatever scratch is being kept
+        ops.paged_attention(**small)
+        replay = capture(lambda: ops.paged_attention(**small))
+        ops.paged_attention(**large)  # frees the small call's, for these to take
+        others = [upload(np.zeros(1 << 14, np.int32)) for _ in range(400)]
+        replay()
+        self.assertFalse(any(download(x).any() for x in others))
+
     @unittest.skipUnless(GRAPHS, "needs CUDA graphs")
     def test_graph_may_be_alive_at_exit(self):
         script = (
@@ -105,6 +121,41 @@ class GraphTest(unittest.TestCase):
             "replay = capture(lambda: ops.quantize_fp8(x)); print(replay()[1].shape[0])"
         )
         self.assertEqual(run_python("-c", script).split()[-1], "2")
+
+
+@unittest.skipUnless(GRAPHS, "needs CUDA graphs")
+class LaunchCountTest(unittest.TestCase):
+    def launches(self, function):
+        """Kernels, memsets and copies alike."""
+        driver, graph, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_size_t()
+        with capturing():
+            function()
+            stream = ctypes.c_void_p(paddle.device.current_stream().stream_base.raw_stream)
+            status = ctypes.byref(ctypes.c_int())
+            self.assertEqual(driver.cuStreamGetCaptureInfo_v2(stream, status, None, ctypes.byref(graph), None, None), 0)
+            self.assertEqual(driver.cuGraphGetNodes(graph, None, ctypes.byref(count)), 0)
+        return count.value
+
+    @each({"decode": (1, 2), "few_rows": (8, 3), "prefill": (9, 4)})
+    def test_attention(self, choice):
+        rows, expected = choice
+        arguments = attention_arguments(Step(Case([(rows, 3000), (1, 17)], max_query_len=rows)))
+        self.assertEqual(self.launches(lambda: ops.paged_attention(**arguments)), expected)
+
+    @each([1, 64])
+    def test_decoder_layer_of_llama_3_8b(self, tokens):
+        attention = attention_arguments(Step(Case([(1, 20)] * tokens, 32, 8, max_query_len=1)))
+        sizes = [(4096, 6144), (4096, 4096), (4096, 2 * 14336), (14336, 4096)]
+        qkv, out, up, down = (ops.FP8Linear(*size, bias=False).to(dtype="bfloat16") for size in sizes)
+        x, weight = upload(np.ones((tokens, 4096), "bfloat16")), upload(np.ones(4096, "bfloat16"))
+
+        def layer():
+            x8, scale, total = ops.rms_norm_fp8(x, weight, residual=x)
+            attended = ops.paged_attention(**attention | {"qkv": qkv((x8, scale))})
+            x8, scale, total = ops.rms_norm_fp8(out(attended), weight, residual=total)
+            return down(ops.swiglu_fp8(up((x8, scale)))), total
+
+        self.assertEqual(self.launches(layer), 10)
 
 
 @unittest.skipUnless(DEVICE == "gpu", "only a GPU has streams")
@@ -120,12 +171,23 @@ class StreamTest(unittest.TestCase):
         synchronize()
         return [np.stack([download(x) for x in kept]) for kept in results]
 
-    def test_attention_shares_no_scratch(self):
-        # Long enough that a call is still running when the other stream's starts.
+    def on_two_threads(self, calls, rounds):
+        """Likewise on one stream, where the launches of two calls can alternate."""
+
+        def repeat(call):
+            paddle.set_device(NAME)
+            return [call() for _ in range(rounds)]
+
+        with ThreadPoolExecutor(len(calls)) as pool:
+            return [np.stack([download(x) for x in kept]) for kept in pool.map(repeat, calls)]
+
+    @each({"streams": on_two_streams, "threads": on_two_threads})
+    def test_attention_shares_no_scratch(self, run):
+        # Long enough that a call is still running when the other one starts.
         case = Case([(1, 30000)], 64, 1, 64, 64, rotary_dim=0, max_query_len=1)
         steps = [Step(case, values=lambda b, positions, value=value: np.full(1, value)) for value in (1.0, 2.0)]
         calls = [lambda arguments=attention_arguments(step): ops.paged_attention(**arguments) for step in steps]  # noqa: B008
-        for value, results in enumerate(self.on_two_streams(calls, 2 if COMPOSED else 200), 1):
+        for value, results in enumerate(run(self, calls, 2 if COMPOSED else 200), 1):
             assert_close(results, value, what=f"stream {value}", axes="round token column")
 
     def test_any_stream_gives_the_same_bits(self):

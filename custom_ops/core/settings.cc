@@ -17,14 +17,6 @@ std::string_view environment(const char* name) {
   return value ? value : "";
 }
 
-Backend read_backend() {
-  const std::string_view value = environment("FDOPS_BACKEND");
-  for (size_t i = 0; i < std::size(kBackendNames); ++i) {
-    if (value == kBackendNames[i]) return static_cast<Backend>(i);
-  }
-  fail(FDOPS_BAD_VALUE, "FDOPS_BACKEND must be scalar, avx2, avx512, composed, sm80 or sm90; got '", value, "'");
-}
-
 bool read_check() {
   const std::string_view value = environment("FDOPS_CHECK");
   if (value != "" && value != "0" && value != "1")
@@ -44,6 +36,14 @@ int read_threads() {
 }
 
 }  // namespace
+
+Backend read_backend() {
+  const std::string_view value = environment("FDOPS_BACKEND");
+  for (size_t i = 0; i < std::size(kBackendNames); ++i) {
+    if (value == kBackendNames[i]) return static_cast<Backend>(i);
+  }
+  fail(FDOPS_BAD_VALUE, "FDOPS_BACKEND must be scalar, avx2, avx512, composed, sm80 or sm90; got '", value, "'");
+}
 
 Settings read_settings() { return {read_backend(), read_check(), read_threads()}; }
 

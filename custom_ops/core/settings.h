@@ -13,8 +13,9 @@ struct Settings {
   int threads;      // FDOPS_NUM_THREADS, or 0
 };
 
-// Throws on a bad value. Exported for the Paddle library; not a public API.
+// These throw on a bad value. Exported for the Paddle library; not a public API.
 FDOPS_API Settings read_settings();
+FDOPS_API Backend read_backend();
 
 const char* backend_name(Backend backend);
 

@@ -20,8 +20,8 @@ void check(cudaError_t error, const char* action) {
 
 }  // namespace
 
-DeviceScope::DeviceScope(const phi::Place& place) {
-  if (device_of(place) != FDOPS_CUDA) return;
+DeviceScope::DeviceScope(const phi::Place& place) : is_cuda_(device_of(place) == FDOPS_CUDA) {
+  if (!is_cuda_) return;
   int current;
   check(cudaGetDevice(&current), "asking for the current device");
   if (current != place.GetDeviceId()) {
@@ -37,19 +37,23 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
-void refuse_capture(const phi::Place& place) {
-  if (device_of(place) != FDOPS_CUDA) return;
+bool DeviceScope::captures() const {
+  if (!is_cuda_) return false;
   cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(DeviceScope(place).stream()), &status), "querying the stream");
-  if (status != cudaStreamCaptureStatusNone) {
-    fail(FDOPS_BAD_VALUE, "it reads lengths on the host, which a CUDA graph cannot capture; use paged_attention");
-  }
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream_), &status), "querying the stream");
+  return status != cudaStreamCaptureStatusNone;
 }
 #else
 DeviceScope::DeviceScope(const phi::Place&) {}
 DeviceScope::~DeviceScope() {}
-void refuse_capture(const phi::Place&) {}
+bool DeviceScope::captures() const { return false; }
 #endif
+
+void refuse_capture(const phi::Place& place) {
+  if (DeviceScope(place).captures()) {
+    fail(FDOPS_BAD_VALUE, "it reads lengths on the host, which a CUDA graph cannot capture; use paged_attention");
+  }
+}
 
 Tensor upload(const std::vector<int32_t>& values, const phi::Place& place) {
   const Shape shape{static_cast<int64_t>(values.size())};

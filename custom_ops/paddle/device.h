@@ -14,8 +14,12 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
   void* stream() const { return stream_; }
+  // Whether this is a CUDA stream that runs its work, or one that records it into a graph.
+  bool runs_eagerly() const { return is_cuda_ && !captures(); }
+  bool captures() const;
 
  private:
+  bool is_cuda_ = false;
   void* stream_ = nullptr;
   int previous_ = -1;
 };

@@ -64,18 +64,17 @@ struct WithoutInterpreterLock {
 
 // call(name, required, tensors, attributes), where bit i of `required` says that tensor i may not be None.
 // Returns the op's results, or None if this call has to go through the dispatcher.
-PyObject* call(PyObject*, PyObject* arguments) try {
-  const char* name;
-  unsigned long long required;
-  PyObject *tensors, *attributes;
-  if (!PyArg_ParseTuple(arguments, "sKO!O!", &name, &required, &PyTuple_Type, &tensors, &PyTuple_Type, &attributes)) {
-    return nullptr;
-  }
-  const auto op = registry().find(std::string_view(name));
+PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t given) try {
+  if (given != 4) return PyErr_Format(PyExc_TypeError, "direct_call takes 4 arguments; got %zd", given);
+  const char* name = PyUnicode_AsUTF8AndSize(arguments[0], nullptr);
+  const unsigned long long required = PyLong_AsUnsignedLongLong(arguments[1]);
+  PyObject *tensors = arguments[2], *attributes = arguments[3];
   const size_t inputs = PyTuple_Size(tensors), count = inputs + PyTuple_Size(attributes);
+  if (PyErr_Occurred()) return nullptr;
+  const auto op = registry().find(std::string_view(name));
   if (op == registry().end() || op->second.arguments != count) return Py_NewRef(Py_None);
 
-  std::vector<DirectArgument> values(count);
+  DirectArgument values[kMaxDirectArguments];
   for (size_t i = 0; i < inputs; ++i) {
     values[i].tensor = read_tensor(PyTuple_GetItem(tensors, i), required >> i & 1);
     if (!values[i].tensor) return Py_NewRef(Py_None);
@@ -87,7 +86,7 @@ PyObject* call(PyObject*, PyObject* arguments) try {
   Tensors results;
   {
     const WithoutInterpreterLock unlocked;
-    results = op->second.call(values.data());
+    results = op->second.call(values);
   }
   return paddle::pybind::ToPyObject(results, false);
 } catch (...) {
@@ -102,6 +101,7 @@ bool register_direct(const char* name, DirectOp op) { return registry().emplace(
 }  // namespace fdops::ops
 
 extern "C" FDOPS_API PyObject* fdops_direct_call() {
-  static PyMethodDef method{"direct_call", fdops::ops::call, METH_VARARGS, nullptr};
+  static PyMethodDef method{"direct_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(fdops::ops::call)),
+                            METH_FASTCALL, nullptr};
   return PyCFunction_NewEx(&method, nullptr, nullptr);
 }

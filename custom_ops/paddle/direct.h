@@ -27,6 +27,8 @@ struct DirectArgument {
   operator std::string() const { return std::string(text); }
 };
 
+constexpr size_t kMaxDirectArguments = 32;
+
 struct DirectOp {
   size_t arguments;
   Tensors (*call)(DirectArgument*);
@@ -41,6 +43,7 @@ constexpr size_t parameter_count(Tensors (*)(Parameters...)) {
 
 template <auto kFunction, size_t... kIndex>
 DirectOp direct_op(std::index_sequence<kIndex...>) {
+  static_assert(sizeof...(kIndex) <= kMaxDirectArguments);
   return {sizeof...(kIndex), [](DirectArgument* arguments) { return kFunction(arguments[kIndex]...); }};
 }
 

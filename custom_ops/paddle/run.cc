@@ -1,9 +1,9 @@
 #include "paddle/run.h"
 
 #include <cstring>
-#include <exception>
 
 #include "paddle/device.h"
+#include "paddle/scratch.h"
 #include "xpu/target.h"
 
 namespace fdops::ops {
@@ -15,33 +15,15 @@ void check(fdops_status status) {
   fail(static_cast<fdops_code>(status.code), after_name ? after_name + 2 : status.message);
 }
 
-// Paddle reuses the memory only for later work on the same stream.
-struct Scratch {
-  const phi::Place& place;
-  Tensor memory;
-  std::exception_ptr failure;
-
-  static void* provide(void* context, int64_t bytes) noexcept {
-    auto& scratch = *static_cast<Scratch*>(context);
-    try {
-      scratch.memory = allocate({bytes}, DataType::UINT8, scratch.place);
-      return scratch.memory.data();
-    } catch (...) {
-      scratch.failure = std::current_exception();
-      return nullptr;
-    }
-  }
-};
-
 template <auto kEntry, typename Params>
 void call(Params& params, const phi::Place& place) {
   params.struct_size = sizeof params;
   const DeviceScope device(place);
   if (composed::serves(place)) return composed::run(params, place);
-  Scratch scratch{place};
-  if constexpr (kHasScratch<Params>) params.scratch = {nullptr, 0, Scratch::provide, &scratch};
+  Scratch scratch(place, device);
+  if constexpr (kHasScratch<Params>) params.scratch = scratch.on_request();
   const fdops_status status = kEntry(&params, device.stream());
-  if (scratch.failure) std::rethrow_exception(scratch.failure);
+  scratch.rethrow_failure();
   check(status);
 }
 

@@ -90,18 +90,26 @@ fdops_tensor describe(const Tensor& tensor) {
   if (!tensor.is_dense_tensor()) fail(FDOPS_BAD_TYPE, "every tensor must be dense; got a sparse or distributed one");
   const auto& dense = static_cast<const phi::DenseTensor&>(*tensor.impl());
   if (!dense.has_allocation()) fail(FDOPS_BAD_VALUE, "every tensor must hold data; got one that is not initialised");
-  result.data = dense.numel() == 0 ? nullptr : const_cast<void*>(dense.data());
-  result.dtype = dtype_of(dense.dtype());
-  result.device = device_of(dense.place());
-  result.device_id = result.device == FDOPS_CPU ? 0 : dense.place().GetDeviceId();
-  result.rank = dense.dims().size();
+  const phi::DenseTensorMeta& meta = dense.meta();
+  const phi::Allocation& memory = *dense.Holder();
+  result.dtype = dtype_of(meta.dtype);
+  result.device = device_of(memory.place());
+  result.device_id = result.device == FDOPS_CPU ? 0 : memory.place().GetDeviceId();
+  result.rank = meta.dims.size();
   // Paddle hands custom ops contiguous tensors only.
   int64_t stride = 1;
   for (int axis = result.rank - 1; axis >= 0; --axis) {
-    result.shape[axis] = dense.dims()[axis];
+    result.shape[axis] = meta.dims[axis];
     result.strides[axis] = stride;
     stride *= result.shape[axis];
   }
+  // DenseTensor::data makes the same check, many times slower.
+  if (stride == 0) return result;
+  if (meta.offset + stride * phi::SizeOf(meta.dtype) > memory.size()) {
+    fail(FDOPS_BAD_VALUE, "every tensor must lie within its memory; got shape ", to_string(tensor.shape()), " at byte ",
+         meta.offset, " of ", memory.size());
+  }
+  result.data = static_cast<char*>(memory.ptr()) + meta.offset;
   return result;
 }
 

@@ -6,7 +6,7 @@
 namespace fdops::composed {
 
 bool serves(const phi::Place& place) {
-  return ops::device_of(place) == FDOPS_XPU || read_settings().backend == Backend::kComposed;
+  return ops::device_of(place) == FDOPS_XPU || read_backend() == Backend::kComposed;
 }
 
 Target::Target(const phi::Place& place) : place_(place) {
