@@ -136,7 +136,7 @@ class LaunchCountTest(unittest.TestCase):
             self.assertEqual(driver.cuGraphGetNodes(graph, None, ctypes.byref(count)), 0)
         return count.value
 
-    @each({"decode": (1, 2), "few_rows": (8, 3), "prefill": (9, 4)})
+    @each({"decode": (1, 2), "few_rows": (8, 3), "prefill": (9, 3)})
     def test_attention(self, choice):
         rows, expected = choice
         arguments = attention_arguments(Step(Case([(rows, 3000), (1, 17)], max_query_len=rows)))

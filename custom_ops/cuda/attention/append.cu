@@ -1,5 +1,5 @@
 // Normalises and rotates the new K, and writes K and V into the caches: one team of lanes per token and KV head.
-// The first CTA also sets up prefill's queue.
+// The first CTA also sets up prefill's queue and decode's count.
 #include "cuda/attention/batch_scan.cuh"
 #include "cuda/attention/head_slice.cuh"
 
@@ -23,10 +23,11 @@ __device__ void plan_prefill(const Job& p, const PrefillQueue& queue) {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 3)
-    append(const __grid_constant__ Job job, const __grid_constant__ PrefillQueue queue) {
+    append(const __grid_constant__ Job job, const __grid_constant__ PrefillQueue queue, int32_t* decodes_done) {
   const Job p = job.knowing<C::kPlain>();
   wait_for_previous_kernel();
   if (blockIdx.x == 0) {
+    if (threadIdx.x == 0) *decodes_done = 0;
     // This CTA lets the next kernel start only by ending, so prefill finds its queue ready.
     if (queue.tile_rows && threadIdx.x < 32) plan_prefill(p, queue), __threadfence();
     __syncthreads();
@@ -47,11 +48,11 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 }  // namespace
 
-void launch_append(const Job& p, const PrefillQueue& queue, void* stream) {
+void launch_append(const Job& p, const PrefillQueue& queue, const DecodePartials& partials, void* stream) {
   with_config(p, [&](auto config) {
     using C = decltype(config);
     const unsigned ctas = 1 + ceil_div(p.tokens * p.kv_heads, kThreads / (C::kDim / 16));
-    launch(append<C>, {ctas, kThreads}, stream, p, queue);
+    launch(append<C>, {ctas, kThreads}, stream, p, queue, partials.done);
   });
 }
 

@@ -30,6 +30,7 @@ struct Scratch {
     const int64_t pieces = 2 * p.abreast * p.shares;
     take(partials.values, pieces * partials.rows * p.head_dim);
     take(partials.stats, pieces * partials.rows);
+    take(partials.done, 1);
     take(queue.taken, 1);
     take(queue.offsets, p.batch + 1);
     queue.tile_rows = 0;
@@ -47,13 +48,13 @@ void attention(const AttentionProblem& problem, Backend backend, void* memory, v
   Scratch scratch(p, memory);
   const bool tuned = takes_sm90_prefill(p, backend);
   if (may_prefill(p)) scratch.queue.tile_rows = tuned ? kSm90PrefillRows : sm80_prefill_rows(p.head_dim);
-  if (!decode_appends(p)) launch_append(p, scratch.queue, stream);
+  if (!decode_appends(p)) launch_append(p, scratch.queue, scratch.partials, stream);
 #ifdef FDOPS_WITH_SM90
   if (may_prefill(p) && tuned) launch_prefill_sm90(p, scratch.queue, stream);
 #endif
   if (may_prefill(p) && !tuned) launch_prefill_sm80(p, scratch.queue, stream);
   launch_decode(p, scratch.partials, stream);
-  launch_finish(p, scratch.partials, stream);
+  if (!decode_finishes(p)) launch_finish(p, scratch.partials, stream);
 }
 
 }  // namespace fdops::cuda

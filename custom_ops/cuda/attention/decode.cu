@@ -6,7 +6,9 @@
 // Four warps attend: for up to 16 packed rows they split each tile's keys, and for more, the rows. While they start
 // their copies, two helper warps stage Q and append the new token. A small batch's time is the length of these chains
 // of instructions, at 4 or 5 cycles each.
-#include "cuda/attention/batch_scan.cuh"
+#include <cuda/atomic>
+
+#include "cuda/attention/finish.cuh"
 #include "cuda/attention/key_stream.cuh"
 #include "cuda/attention/warp_attention.cuh"
 
@@ -174,11 +176,24 @@ __device__ void prefetch(const Job& p, const DecodeShare& share) {
 #endif
 }
 
+using DoneCount = ::cuda::atomic_ref<int32_t, ::cuda::thread_scope_device>;
+
+// A grid's CTAs start in order, so those that this waits for are running or done.
+template <typename C>
+__device__ void finish_after_decode(const Job& p, const DecodePartials& partials) {
+  let_next_kernel_start();
+  finish_share<typename C::T, kThreads<C>>(p, partials, blockIdx.y - p.shares, [&] {
+    wait_for_previous_kernel();
+    while (DoneCount(*partials.done).load(::cuda::memory_order_acquire) < p.abreast * p.shares) __nanosleep(100);
+  });
+}
+
 template <typename C>
 __global__ void __launch_bounds__(kThreads<C>, 2)
     decode(const __grid_constant__ Job job, const __grid_constant__ DecodePartials partials) {
   const Job p = job.knowing<C::kPlain>();
   extern __shared__ __align__(128) char memory[];
+  if (__builtin_expect(blockIdx.y >= p.shares, false)) return finish_after_decode<C>(p, partials);
 
   // One loop for the guess and for the real thing, so that the second finds its code in the cache.
   // The warp that guesses has the most time to spare if there turns out to be nothing to wait for.
@@ -209,9 +224,10 @@ __global__ void __launch_bounds__(kThreads<C>, 2)
     }
     if ((left -= taken) > 0) cursor.next_unit(p);
   }
+  if (decode_finishes(p) && threadIdx.x == 0) DoneCount(*partials.done).fetch_add(1, ::cuda::memory_order_release);
 
   // What follows must also follow prefill.
-  if (blockIdx.x == 0 && blockIdx.y == gridDim.y - 1) wait_for_previous_kernel();
+  if (blockIdx.x == 0 && blockIdx.y == p.shares - 1) wait_for_previous_kernel();
 }
 
 }  // namespace
@@ -222,7 +238,7 @@ void launch_decode(const Job& p, const DecodePartials& partials, void* stream) {
     const int unused_rows = kDecodePassRows - round_up(partials.rows, 16);
     // No SM may get a third CTA, which would fall behind.
     const int bytes = larger<int>(sizeof(Shared<C>) - unused_rows * 2 * C::kDim, device_info().shared_bytes_per_sm / 3);
-    launch(decode<C>, {dim3(p.abreast, p.shares), kThreads<C>, bytes}, stream, p, partials);
+    launch(decode<C>, {dim3(p.abreast, p.shares * (1 + decode_finishes(p))), kThreads<C>, bytes}, stream, p, partials);
   });
 }
 

@@ -1,4 +1,4 @@
-// The kernels of one attention call, in launch order, and the scratch through which they talk.
+// The stages of one attention call, in order, and the scratch through which they talk.
 //
 //   append   writes the new K and V, and counts prefill's work      (not when max_query_len is 1: decode appends)
 //   prefill  attends the sequences with many rows                   (not when max_query_len rules them out)
@@ -8,6 +8,9 @@
 // So the first three need only stay in bounds on bad metadata. Each lets the next start only once all that came
 // before the call is complete, and after append, only once that is too. Hence prefill stages Q beside append's tail,
 // decode runs beside prefill's, and finish reads metadata early.
+//
+// Each is a kernel, but a call with all four spares the host a launch: there finish is the second half of decode's
+// grid.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -38,6 +41,7 @@ struct PrefillQueue {
 struct DecodePartials {
   float* values;  // [abreast, shares, 2, rows, head_dim], not yet divided by the sum
   float2* stats;  // [abreast, shares, 2, rows]: maximum and sum
+  int32_t* done;  // counts decode's CTAs as they end, where finish is part of its grid; append zeroes it
   int rows;
 
   __device__ int index(const Job& p, int share, bool begins_unit, int row) const {
@@ -45,7 +49,7 @@ struct DecodePartials {
   }
 };
 
-void launch_append(const Job& p, const PrefillQueue& queue, void* stream);
+void launch_append(const Job& p, const PrefillQueue& queue, const DecodePartials& partials, void* stream);
 void launch_prefill_sm80(const Job& p, const PrefillQueue& queue, void* stream);
 void launch_prefill_sm90(const Job& p, const PrefillQueue& queue, void* stream);
 void launch_decode(const Job& p, const DecodePartials& partials, void* stream);
@@ -56,6 +60,7 @@ constexpr int sm80_prefill_rows(int head_dim) { return head_dim <= 128 ? 128 : 6
 
 FDOPS_HOST_DEVICE bool decode_appends(const Job& p) { return p.max_query_len == 1; }
 FDOPS_HOST_DEVICE bool may_prefill(const Job& p) { return p.max_query_len > kMaxDecodeRows; }
+FDOPS_HOST_DEVICE bool decode_finishes(const Job& p) { return may_prefill(p); }
 
 // All that a kernel is specialised on. Heads are padded with zeros to kDim.
 template <typename Activation, typename Stored, int kPaddedDim, bool kPlainJob>
