@@ -91,10 +91,10 @@ fdops_tensor describe(const Tensor& tensor) {
   const auto& dense = static_cast<const phi::DenseTensor&>(*tensor.impl());
   if (!dense.has_allocation()) fail(FDOPS_BAD_VALUE, "every tensor must hold data; got one that is not initialised");
   const phi::DenseTensorMeta& meta = dense.meta();
-  const phi::Allocation& memory = *dense.Holder();
+  const phi::Place& place = dense.place();
   result.dtype = dtype_of(meta.dtype);
-  result.device = device_of(memory.place());
-  result.device_id = result.device == FDOPS_CPU ? 0 : memory.place().GetDeviceId();
+  result.device = device_of(place);
+  result.device_id = result.device == FDOPS_CPU ? 0 : place.GetDeviceId();
   result.rank = meta.dims.size();
   // Paddle hands custom ops contiguous tensors only.
   int64_t stride = 1;
@@ -103,13 +103,12 @@ fdops_tensor describe(const Tensor& tensor) {
     result.strides[axis] = stride;
     stride *= result.shape[axis];
   }
-  // DenseTensor::data makes the same check, many times slower.
   if (stride == 0) return result;
-  if (meta.offset + stride * phi::SizeOf(meta.dtype) > memory.size()) {
+  if (meta.offset + stride * phi::SizeOf(meta.dtype) > dense.capacity()) {
     fail(FDOPS_BAD_VALUE, "every tensor must lie within its memory; got shape ", to_string(tensor.shape()), " at byte ",
-         meta.offset, " of ", memory.size());
+         meta.offset, " of ", dense.capacity());
   }
-  result.data = static_cast<char*>(memory.ptr()) + meta.offset;
+  result.data = const_cast<void*>(dense.data());
   return result;
 }
 
