@@ -9,7 +9,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from support import COMPOSED, DEVICE, each, run_python
+from support import COMPOSED, DEVICE, c_api, each, run_python
 from support.attention import Case, Step, needle
 from support.attention_check import check
 from support.device import (
@@ -127,13 +127,13 @@ class GraphTest(unittest.TestCase):
 class LaunchCountTest(unittest.TestCase):
     def launches(self, function):
         """Kernels, memsets and copies alike."""
-        driver, graph, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_size_t()
+        graph, count = ctypes.c_void_p(), ctypes.c_size_t()
         with capturing():
             function()
             stream = ctypes.c_void_p(paddle.device.current_stream().stream_base.raw_stream)
             status = ctypes.byref(ctypes.c_int())
-            self.assertEqual(driver.cuStreamGetCaptureInfo_v2(stream, status, None, ctypes.byref(graph), None, None), 0)
-            self.assertEqual(driver.cuGraphGetNodes(graph, None, ctypes.byref(count)), 0)
+            c_api.cuda("cuStreamGetCaptureInfo_v2", stream, status, None, ctypes.byref(graph), None, None)
+            c_api.cuda("cuGraphGetNodes", graph, None, ctypes.byref(count))
         return count.value
 
     @each({"decode": (1, 2), "few_rows": (8, 3), "prefill": (9, 3)})

@@ -28,7 +28,7 @@ void* Scratch::provide(int64_t bytes) {
   }
   if (!memory_.defined()) memory_ = allocate({bytes}, DataType::UINT8, place_);
   keep_ = may_keep;
-  return describe(memory_).data;
+  return memory_.data();
 }
 
 Scratch::~Scratch() {

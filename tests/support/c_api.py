@@ -82,7 +82,7 @@ def _driver():
     return driver
 
 
-def _cuda(name, *arguments):
+def cuda(name, *arguments):
     error = getattr(_driver(), name)(*arguments)
     assert error == 0, f"{name} gave CUDA error {error}"
 
@@ -95,9 +95,9 @@ class Buffer:
         self.address = self.host.ctypes.data
         if DEVICE == "gpu" and self.host.size:
             pointer = c_uint64()
-            _cuda("cuMemAlloc_v2", ctypes.byref(pointer), c_size_t(self.host.nbytes))
+            cuda("cuMemAlloc_v2", ctypes.byref(pointer), c_size_t(self.host.nbytes))
             weakref.finalize(self, _driver().cuMemFree_v2, pointer)
-            _cuda("cuMemcpyHtoD_v2", pointer, c_void_p(self.address), c_size_t(self.host.nbytes))
+            cuda("cuMemcpyHtoD_v2", pointer, c_void_p(self.address), c_size_t(self.host.nbytes))
             self.address = pointer.value
 
     @classmethod
@@ -108,10 +108,8 @@ class Buffer:
 
     def read(self):
         if DEVICE == "gpu" and self.host.size:
-            _cuda("cuCtxSynchronize")
-            _cuda(
-                "cuMemcpyDtoH_v2", c_void_p(self.host.ctypes.data), c_uint64(self.address), c_size_t(self.host.nbytes)
-            )
+            cuda("cuCtxSynchronize")
+            cuda("cuMemcpyDtoH_v2", c_void_p(self.host.ctypes.data), c_uint64(self.address), c_size_t(self.host.nbytes))
         return self.host.copy()
 
     def view(self, shape=None, strides=None, offset=0):
