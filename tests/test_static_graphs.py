@@ -204,12 +204,12 @@ def predictor(path):
     return lambda *tensors: engine.run(list(tensors))
 
 
-def assert_like_eager(model, call):
-    eager = on_arrays(model())
+def assert_like_eager(layer, call):
+    eager = on_arrays(layer)
     for step in STEPS:
-        for got, expected in zip(call(*model.inputs(*step)), eager(*model.inputs(*step)), strict=True):
+        for got, expected in zip(call(*layer.inputs(*step)), eager(*layer.inputs(*step)), strict=True):
             assert np.abs(expected).max() > 0
-            assert_same_bits(got, expected, f"{model.__name__} at step {step}")
+            assert_same_bits(got, expected, f"{type(layer).__name__} at step {step}")
 
 
 def assert_refuses_bad_input(call):
@@ -224,7 +224,7 @@ def check_saved_models(folder):
             call = on_arrays(load(f"{folder}/{name}"))
             if model is Attention:
                 assert_refuses_bad_input(call)
-            assert_like_eager(model, call)
+            assert_like_eager(model(), call)
 
 
 class StaticGraphTest(unittest.TestCase):
@@ -236,13 +236,13 @@ class StaticGraphTest(unittest.TestCase):
     @each(MODELS)
     def test_whole_graph(self, model):
         layer = paddle.jit.to_static(model(), input_spec=model.SPECS, full_graph=True)
-        assert_like_eager(model, on_arrays(layer))
+        assert_like_eager(model(), on_arrays(layer))
         self.assertEqual(layer.forward.get_traced_count(), 1)
 
     @each({name: model for name, model in MODELS.items() if model is not Loop})  # the tracer breaks at every loop
     def test_traced_without_graph_breaks(self, model):
         with strict_mode_guard(True), min_graph_size_guard(0):
-            assert_like_eager(model, on_arrays(paddle.jit.to_static(model(), full_graph=False)))
+            assert_like_eager(model(), on_arrays(paddle.jit.to_static(model(), full_graph=False)))
 
     def test_saved_models_in_a_new_process(self):
         with tempfile.TemporaryDirectory() as folder:
