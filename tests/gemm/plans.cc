@@ -56,7 +56,8 @@ void check_coverage(const GemmPlan& plan, const GemmShape& shape, const cuda::Ro
     for (int rank = 0; rank < plan.cluster_m * plan.cluster_n; ++rank) {
       const Tile tile = tiles.tile(tiles.is_grouped(), unit, rank % plan.cluster_m, rank / plan.cluster_m);
       require(tile.m >= 0 && tile.m < tile.end_m && tile.n >= 0 && tile.n < shape.n, "an empty tile", shape, plan);
-      require(!has_block_scales(shape.format) || tile.n % kGemmScaleSpan == 0, "straddles a block", shape, plan);
+      const int span = has_block_scales(shape.format) ? shape.kernel(plan).scale_span() : 1;
+      require(tile.n % span == 0, "straddles a block", shape, plan);
       for (int m = tile.m; m < std::min(tile.m + plan.tile_m(), tile.end_m); ++m) {
         require(tile.group == group_of_row.at(m), "another group's row", shape, plan);
         spans[m].emplace_back(tile.n, tile.n + plan.tile_n());

@@ -1,6 +1,8 @@
 // Which kernels the Hopper GEMM has. Each is one format and one tile of the same template.
 #pragma once
 
+#include <numeric>
+
 #include "ops/gemm/op.h"
 
 namespace fdops {
@@ -50,8 +52,10 @@ constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},
 // Block scales reach shared memory in a ring of batches. A batch has a row of scales for each of several parts of K.
 constexpr int kGemmScaleBatches = 2;
 constexpr int kGemmBatchParts = 8;
-// Unless a tile is swapped, this many of its columns share a block scale, which saves a multiplication for each sum.
-constexpr int kGemmScaleSpan = 16;
+
+// Unless a tile is swapped, a run of its columns shares a block scale, which saves a multiplication for each sum. So
+// the rows of a scale block must be a multiple of this.
+constexpr int widest_scale_span(GemmFormat f) { return f == GemmFormat::kBlocks ? 128 : 16; }
 
 struct GemmKernel {
   GemmFormat format;
@@ -96,9 +100,12 @@ struct GemmKernel {
   }
   constexpr bool can_split() const { return !alternates && (!grouped || tile.columns == 16); }
 
+  // The columns in such a run. A tile starts at a multiple of it.
+  constexpr int scale_span() const { return swapped ? 1 : std::gcd(tile.columns, widest_scale_span(format)); }
+
   // The floats in a row of a batch: a scale for each of the tile's rows, then its columns'. The last four keep the
   // copies into a batch free of bank conflicts.
-  constexpr int column_scales() const { return swapped ? tile.columns : tile.columns / kGemmScaleSpan; }
+  constexpr int column_scales() const { return tile.columns / scale_span(); }
   constexpr int scale_pitch() const { return round_up(tile.rows + column_scales(), 32) + 4; }
 
   // Shared memory for barriers, scales and bias.

@@ -42,7 +42,8 @@ double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int 
   // CTAs on one SM share its tensor cores and its link to L2, but wait for wgmma and for memory side by side.
   const double crowding = paired ? 0.0763 * std::min(tiles / sms, 1.) : 0;
   const bool has_blocks = has_block_scales(shape.format);
-  const double by_area = has_blocks && plan.tile.rows == 256 ? 0.0173 : 0.0165;
+  const int column_scales = has_blocks && !plan.swapped ? shape.kernel(plan).column_scales() : 1;
+  const double by_area = 0.0165 * (1 + 0.01 * (column_scales - 1));
   const double work = std::max(by_area * area, 0.00116 * (tokens + plan.tile_n()));
   const double promotion = has_blocks ? 1.145 : 1;
   const double waits = std::max(promotion * (0.125 + 0.0112 * area / plan.tile.warpgroups()), 1.02 / layout.stages);
@@ -79,7 +80,7 @@ GemmShape gemm_shape(const GemmProblem& problem) {
   GemmShape shape{problem.m, problem.n, problem.k * element_bytes(problem.dtype)};
   shape.tma_output = rows_aligned && problem.out_dtype != FDOPS_FLOAT32;
   shape.format = format_of(problem);
-  shape.must_swap = problem.scale_block && problem.scale_block.rows % kGemmScaleSpan != 0;
+  shape.must_swap = problem.scale_block && problem.scale_block.rows % widest_scale_span(shape.format) != 0;
   shape.fast_accum = problem.fast_accum && shape.format == GemmFormat::kE4m3;
   return shape;
 }
@@ -122,7 +123,7 @@ cuda::TileScheduler tile_scheduler(const GemmPlan& plan, const GemmShape& shape,
   const int last_m = std::max<int>(shape.m - plan.tile_m(), 0);
   const int last_n = std::max<int>(shape.n - plan.tile_n(), 0);
   // The columns that share a block scale must not straddle two blocks.
-  const int n_alignment = has_block_scales(shape.format) ? kGemmScaleSpan : 1;
+  const int n_alignment = has_block_scales(shape.format) ? shape.kernel(plan).scale_span() : 1;
   const cuda::TileAxis m{plan.tile_m(), plan.cluster_m / 2, last_m};
   const cuda::TileAxis n{plan.tile_n(), plan.cluster_n / 2, round_up(last_n, n_alignment)};
   return {static_cast<int>(shape.m), m, n, layout.clusters_m, layout.clusters_n, layout.band, row_tiles};

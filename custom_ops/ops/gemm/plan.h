@@ -28,7 +28,7 @@ struct GemmShape {
   int64_t m, n, k;  // k counts bytes
   bool tma_output;  // the output has 16-bit elements and rows aligned to 16 bytes
   GemmFormat format = GemmFormat::kE4m3;
-  bool must_swap = false;   // the rows of a scale block are no multiple of kGemmScaleSpan
+  bool must_swap = false;   // the rows of a scale block are no multiple of widest_scale_span
   int row_tiles = 0;        // the most that a grouped GEMM may have; 0 if it is dense
   bool fast_accum = false;  // with kE4m3, wherever the tile has such a kernel
 

@@ -31,7 +31,7 @@ struct Staging {
   uint8_t* memory;
 };
 
-template <bool kFloat16, bool kSwapped, int kColumns>
+template <bool kFloat16, bool kHasFactors, bool kSwapped, int kColumns>
 __device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& staging,
                                            const float (&sums)[kColumns / 2], const Factors& factors, int first_row) {
   const int lane = threadIdx.x % 32;
@@ -49,7 +49,9 @@ __device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& st
       const int column = first + i / 2 * 8 + lane % 4 * 2;
       const float2 scale = *reinterpret_cast<const float2*>(by_column + column);
       const float* sum = sums + first / 2 + 2 * i;
-      if constexpr (kSwapped) {
+      if constexpr (!kHasFactors) {
+        pairs[i] = round_pair(kFloat16, sum[0], sum[1]);
+      } else if constexpr (kSwapped) {
         pairs[i] = round_pair(kFloat16, scale_and_add(sum[0], scale.x, row_scales[i % 2], row_biases[i % 2]),
                               scale_and_add(sum[1], scale.y, row_scales[i % 2], row_biases[i % 2]));
       } else {
@@ -113,10 +115,13 @@ __device__ __forceinline__ void stage_and_store(const Arguments& args, const typ
     // The last store must have read the staging area.
     if constexpr (!C::kGrouped) cute::tma_store_wait<0>();
     __syncwarp();
-    if (args.problem.out_dtype == FDOPS_FLOAT16) {
-      round_into<true>(staging, sums[slab], factors, first_row);
+    const bool to_float16 = args.problem.out_dtype == FDOPS_FLOAT16;
+    if (C::kRowScales || (!C::kGrouped && args.problem.bias)) {
+      to_float16 ? round_into<true, true>(staging, sums[slab], factors, first_row)
+                 : round_into<false, true>(staging, sums[slab], factors, first_row);
     } else {
-      round_into<false>(staging, sums[slab], factors, first_row);
+      to_float16 ? round_into<true, false>(staging, sums[slab], factors, first_row)
+                 : round_into<false, false>(staging, sums[slab], factors, first_row);
     }
     const int m = shared.tile.m + (kSwapped ? 0 : first_row);
     const int n = shared.tile.n + (kSwapped ? first_row : 0);

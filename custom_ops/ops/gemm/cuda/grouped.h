@@ -2,8 +2,8 @@
 //
 // It takes a GemmProblem whose weight is [groups * n, k], with its scales stacked likewise, and whose m counts the rows
 // that x and the output have room for. Operands and output are contiguous and aligned to 16 bytes, the output has 16
-// bits, and n and k are positive multiples of 16. What a row outside every row tile holds does not matter, and its
-// output is not written.
+// bits, and n and k are positive multiples of 16. It has no bias. What a row outside every row tile holds does not
+// matter, and its output is not written.
 #pragma once
 
 #include "backends/cuda/context.h"

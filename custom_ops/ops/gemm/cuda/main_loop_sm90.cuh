@@ -31,8 +31,8 @@ __device__ __forceinline__ void release(Barrier& empty, const Place& place) {
 // The block scales of a thread's sums, for one slab and one part.
 template <typename C>
 struct PartScales {
-  static constexpr int kCount = C::kSwapped ? C::kColumns / 4 : round_up(C::kColumnScales, 4);
-  static constexpr int kWidth = C::kSwapped ? 2 : 4;  // of a load
+  static constexpr int kWidth = C::kSwapped ? 2 : C::kColumnScales == 1 ? 1 : 4;  // of a load
+  static constexpr int kCount = C::kSwapped ? C::kColumns / 4 : round_up(C::kColumnScales, kWidth);
   float rows[2];
   Vector<float, kWidth> columns[kCount / kWidth];
 
@@ -43,12 +43,12 @@ struct PartScales {
     rows[1] = all[first_row + lane / 4 + 8];
 #pragma unroll
     for (int i = 0; i < kCount / kWidth; ++i) {
-      columns[i] = load_vector<kWidth>(all + C::kRows + (C::kSwapped ? 8 * i + lane % 4 * 2 : 4 * i));
+      columns[i] = load_vector<kWidth>(all + C::kRows + (C::kSwapped ? 8 * i + lane % 4 * 2 : kWidth * i));
     }
   }
 
   __device__ __forceinline__ float of_sum(int i) const {
-    const int column = C::kSwapped ? i / 4 * 2 + i % 2 : i / (kGemmScaleSpan / 2);
+    const int column = C::kSwapped ? i / 4 * 2 + i % 2 : 2 * i / C::kScaleSpan;
     return rows[i / 2 % 2] * columns[column / kWidth][column % kWidth];
   }
 };
@@ -87,26 +87,20 @@ __device__ __forceinline__ void multiply_tile(typename C::Sums& sums, const Sche
     }
   }
   int previous_stage = 0;
-#pragma unroll 1
-  for (int step = 0; step < place.steps; ++step) {
+  const auto multiply_step = [&](int step, const float* step_scales) {
     const int stage = cursor.stage;
-    const int step_in_batch = step % kStepsPerBatch;
-    if (C::kBlockScales && step_in_batch == 0) shared.scales_full[batch.stage].wait(batch.phase);
     if (!landed) shared.full[stage].wait(cursor.phase);
-
 #pragma unroll
     for (int turn = 0; turn < kParts * C::kSlabs; ++turn) {
       const int part = turn / C::kSlabs;
       const int slab = turn % C::kSlabs;
       const bool ends_stage = turn == kParts * C::kSlabs - 1;
       const int k_offset = part * C::kPartBytes / 16;  // descriptors count 16 bytes
+      PartScales<C> scales;
+      if constexpr (C::kBlockScales) scales.load(step_scales + part * C::kScalePitch, first_row + 64 * slab);
       float partial[C::kColumns / 2];
       multiply_part<C>(C::kPromotes ? partial : sums[slab], !C::kPromotes && step > 0,
                        stage_rows + slab * 64 * kGemmStepK / 16 + k_offset, stage_columns + k_offset);
-      PartScales<C> scales;
-      if constexpr (C::kBlockScales) {
-        scales.load(shared.scales[batch.stage][step_in_batch * kParts + part], first_row + 64 * slab);
-      }
       if (ends_stage) {
         cursor.advance(s.stages);
         look_ahead();
@@ -123,17 +117,28 @@ __device__ __forceinline__ void multiply_tile(typename C::Sums& sums, const Sche
         }
       }
     }
-
-    if (C::kBlockScales && (step_in_batch == kStepsPerBatch - 1 || step == place.steps - 1)) {
-      shared.scales_empty[batch.stage].arrive();
-      batch.advance(kGemmScaleBatches);
-    }
     // Without promotion one step stays in flight, so it is the stage before that is free.
     if constexpr (!C::kPromotes) {
       cute::warpgroup_wait<C::kSlabs>();
       if (step > 0) release(shared.empty[previous_stage], place);
       previous_stage = stage;
     }
+  };
+
+  // The tensor cores wait for every instruction between two steps, so batches have a loop of their own.
+  if constexpr (C::kBlockScales) {
+#pragma unroll 1
+    for (int left = place.steps; left > 0; left -= kStepsPerBatch) {
+      shared.scales_full[batch.stage].wait(batch.phase);
+      const int steps = min(left, kStepsPerBatch);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) multiply_step(step, shared.scales[batch.stage][step * kParts]);
+      shared.scales_empty[batch.stage].arrive();
+      batch.advance(kGemmScaleBatches);
+    }
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < place.steps; ++step) multiply_step(step, nullptr);
   }
   if constexpr (!C::kPromotes) {
     meanwhile();

@@ -79,8 +79,7 @@ __device__ __forceinline__ void load_block_scales(const BlockScales& scales, con
     }
 #pragma unroll 2
     for (int i = first; i < C::kColumnScales; i += kStride) {
-      scales.copy(to + C::kRows + i, C::kSwapped ? scales.of_x(tile, i) : scales.of_weight(tile, i * kGemmScaleSpan),
-                  k);
+      scales.copy(to + C::kRows + i, C::kSwapped ? scales.of_x(tile, i) : scales.of_weight(tile, i * C::kScaleSpan), k);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.scales_full[cursor.stage]));
     cursor.advance(kGemmScaleBatches);

@@ -73,6 +73,7 @@ struct Config {
   static constexpr bool kRowScales = !kBlockScales && !is_16_bit(kFormat);
   static constexpr bool kPromotes = promotes(kFormat);
   static constexpr int kPartBytes = kFormat == GemmFormat::kNarrowBlocks ? 32 : kGemmStepK;
+  static constexpr int kScaleSpan = kernel().scale_span();
   static constexpr int kColumnScales = kernel().column_scales();
   static constexpr int kScalePitch = kernel().scale_pitch();
 
