@@ -293,6 +293,15 @@ void latent_coverage() {
   require_coverage(Run(batch.job(), draw(0, 1), any_sms(), /*is_latent=*/true));
 }
 
+// Cut, the tiles of a sequence would each read its keys from memory.
+void whole_waves() {
+  for (const int rows : {1, 2}) {
+    Batch batch(1, 128);
+    for (int count = 0; count < 64; ++count) batch.add(rows, 4096);
+    require(Run(batch.job(), true, 132, /*is_latent=*/true).cuts.empty(), "tiles that nearly fill their waves are cut");
+  }
+}
+
 // The first sequence is cut at the same keys when it is alone, on any card.
 void invariance() {
   Batch batch = any_batch();
@@ -364,4 +373,5 @@ int main() {
   for (int round = 0; round < 100000; ++round) division();
   for (int round = 0; round < 200; ++round) dense_coverage();
   for (int round = 0; round < 200; ++round) latent_coverage();
+  whole_waves();
 }

@@ -26,6 +26,7 @@ DECODES = [(1, 400), (0, 0), (1, 1)]
 CASES = {
     "decode": LatentCase(DECODES, 3, block_size=5, max_query_len=1, kv_norm="float32", positions="int64"),
     "decode_fp8": LatentCase(DECODES, 20, dtype="float16", cache_dtype=E4M3, max_query_len=1),
+    "large_projection_tiles": LatentCase([(1, 9)] * 17, 70, max_query_len=1),
     "tuned_mixed": LatentCase(MIXED, 2, **DEEPSEEK, block_size=64, padding=1, interleaved=True),
     "tuned_mixed_fp8": LatentCase(MIXED, 3, cache_dtype=E4M3, kv_norm="bfloat16", scale=-0.1),
     "tuned_cut_tiles": LatentCase([(1, 900)], 70, dtype="float16", max_query_len=1),

@@ -20,6 +20,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// A barrier for kThreads threads that may reach it from different code, which __syncthreads() and bar.sync forbid.
+template <int kId, int kThreads>
+__device__ __forceinline__ void meet() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
 // Where a row's 16-byte chunk lies in a tile. For 128-byte rows this is also TMA's and wgmma's swizzle.
 template <int kRowBytes>
 __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
@@ -45,6 +51,13 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
 
 __device__ __forceinline__ void prefetch_to_l1(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
+}
+
+// Both are multiples of 16. Before Hopper this does nothing.
+__device__ __forceinline__ void prefetch_to_l2(const void* first, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
 }
 
 // Copies kBytes to shared memory, or writes zeros there without reading.

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm<C>)
   const Job p = specialized<C::kVariant>(job);
   if (p.runs_prefill && blockIdx.x == 0) return plan_prefill(specialized<Variant::kOptions>(job));
   if (const int cta = blockIdx.x - p.runs_prefill; cta < grid.prefetch_ctas) {
-    return prefetch_keys(p, cta, grid.prefetch_ctas);
+    return prefetch_keys(p, cta, kPrefetchBytes);
   }
   // Backwards, which leaves in L2 what prefill reads first.
   const int cta = gridDim.x - 1 - blockIdx.x;

@@ -52,7 +52,6 @@ struct Line {
 struct Cut;
 struct ListEntry;
 struct ListHead;
-struct Handover;
 
 struct Job : AttentionProblem {
   Divisor group;      // heads in a group
@@ -92,7 +91,7 @@ struct Job : AttentionProblem {
   RowStats* partial_stats = nullptr;
   ListHead* list_heads = nullptr;     // [kLists]
   ListEntry* list_entries = nullptr;  // [kLists, batch]
-  Handover* handovers = nullptr;      // [prefill CTAs], on Hopper
+  void* handovers = nullptr;          // [prefill CTAs], on Hopper
   float* q_factors = nullptr;         // [tokens * heads]: what undoes the scaling of prepared Q, with an 8-bit cache
   int32_t* tickets = nullptr;         // how many the queue has handed out
   Cut* cuts = nullptr;                // [prefill CTAs, 2]: what the prefill kernel leaves to be merged, on each line

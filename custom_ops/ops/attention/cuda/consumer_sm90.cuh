@@ -20,6 +20,7 @@ class Consumer {
   static constexpr int kN = kValueDim == 192 ? 64 : smaller(kValueDim, 128);
   // How many pairs of weights are worked out while P V runs. Tuned on an H100, where 12 is 5% slower and 16 spills.
   static constexpr int kEarlyPairs = kDim == 96 || kDim == 128 ? 14 : 0;
+  static constexpr bool kAddsHalves = kDim <= 96 && C::kQuantized && std::is_same_v<typename C::T, nv_bfloat16>;
 
  public:
   __device__ Consumer(const Job& p, Shared<C>& shared)
@@ -113,7 +114,7 @@ class Consumer {
       if constexpr (kEarlyPairs > 0) {
         // P V still reads the last weights, so the first of the next ones wait in registers of their own.
         uint32_t early[kEarlyPairs];
-        softmax_.template bet<Operand, 0, kEarlyPairs>(early, sums, scores_, scale_);
+        softmax_.template bet<Operand, 0, kEarlyPairs, kAddsHalves>(early, sums, scores_, scale_);
         pin_registers(early);
         release_keys();  // its branch also keeps ptxas from moving the wait for P V above them
         await_values(true);
@@ -126,7 +127,7 @@ class Consumer {
         await_values(true);
         if (kDim > 128 && first_key_ < 0) return;
       }
-      softmax_.template bet<Operand, kEarlyPairs, kKeys / 4>(weights_, sums, scores_, scale_);
+      softmax_.template bet<Operand, kEarlyPairs, kKeys / 4, kAddsHalves>(weights_, sums, scores_, scale_);
       may_go_on = ring(kK).is_full(turn_) & (plain_begin_ < key_);
     } while (softmax_.wins(sums, may_go_on));
 

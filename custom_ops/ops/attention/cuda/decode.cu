@@ -36,10 +36,9 @@ struct Shared {
 };
 
 // The helpers write Q and the new token only between a piece's last tile and the next one's first.
-// They reach this from code of their own, which __syncthreads() and bar.sync do not allow.
 template <typename C>
 __device__ __forceinline__ void sync_all() {
-  asm volatile("barrier.sync 1, %0;" ::"n"(kThreads<C>) : "memory");
+  meet<1, kThreads<C>>();
 }
 
 __device__ __forceinline__ void sync_attenders() { asm volatile("bar.sync 2, %0;" ::"n"(kAttenders) : "memory"); }

@@ -90,7 +90,7 @@ inline void place_scratch(Job& p, int64_t slots, Arena& scratch) {
   scratch.take(p.tickets, 1);
   scratch.take(p.list_heads, kLists);
   scratch.take(p.list_entries, p.prefill_line.shares > 0 ? kLists * p.batch : 0);
-  scratch.take(p.handovers, p.prefill_line.shares);
+  p.handovers = scratch.take<char>(p.prefill_line.shares * kHandoverBytes);
   scratch.take(p.decode_cuts, p.decode_line.shares * p.decode_line.adjacent_heads);
   scratch.take(p.q_factors, p.prepares_queries && p.cache_dtype != p.dtype ? p.tokens * p.heads : 0);
   scratch.take(p.cuts, 2 * p.prefill_line.shares);

@@ -11,8 +11,9 @@
 namespace fdops::cuda {
 
 // The lists of a PrefillSchedule that one thread runs for its first piece, which needs no ticket.
+template <typename Tiling>
 struct ThreadLists {
-  Handover& handover;
+  Handover<Tiling>& handover;
 
   __device__ void note_cut(const Job&, int list, const Cut& cut) {
     handover.cut = cut;
@@ -40,7 +41,7 @@ struct PlanDraft {
   // A longer append hides the planner anyway, and has more use for the L1 cache that the draft would take.
   static constexpr int kMaxAppendedHeads = 20 * 1024;
 
-  Handover handovers[kMaxCtas];
+  alignas(16) char handovers[kMaxCtas * kHandoverBytes];
   ListEntry entries[kLists * kMaxBatch];
   ListHead heads[kLists];
   int32_t query_offsets[kMaxBatch + 1];
@@ -49,7 +50,7 @@ struct PlanDraft {
 
   // Any other call is planned after the wait, in scratch.
   FDOPS_HOST_DEVICE static bool suits(const Job& p) {
-    const bool fits = p.batch <= kMaxBatch && p.prefill_line.shares <= kMaxCtas;
+    const bool fits = p.batch <= kMaxBatch && p.prefill_line.shares <= kMaxCtas && !p.skipped;
     // A query head is half the work of a KV head, which has both K and V.
     const int appended_heads = p.paged ? p.kv_heads + (p.prepares_queries ? p.heads / 2 : 0) : 0;
     return p.runs_prefill && p.on_hopper && fits && p.tokens * appended_heads <= kMaxAppendedHeads;
@@ -92,9 +93,9 @@ struct PlanDraft {
   // Copies the plan into scratch. Called by the whole CTA.
   __device__ void publish(const Job& p) const {
     const auto* from = reinterpret_cast<const uint4*>(handovers);
-    const int words = p.prefill_line.shares * sizeof(Handover) / 16;
+    const int words = p.prefill_line.shares * kHandoverBytes / 16;
 #pragma unroll 2
-    for (int i = threadIdx.x; i < words; i += blockDim.x) reinterpret_cast<uint4*>(p.handovers)[i] = from[i];
+    for (int i = threadIdx.x; i < words; i += blockDim.x) static_cast<uint4*>(p.handovers)[i] = from[i];
 
     const int list = threadIdx.x / 32;
     if (list >= kLists) return;
@@ -109,16 +110,19 @@ struct PlanDraft {
 // The CTA has a thread for each of the prefill kernel's CTAs, and for each of a draft's offsets.
 constexpr int kPlannerThreads = 256;
 
+template <typename Tiling>
 __device__ __forceinline__ void write_handover(const Job& p, int cta) {
-  Handover& handover = p.handovers[cta];
+  static_assert(sizeof(Handover<Tiling>) == kHandoverBytes);
+  auto& handover = Handover<Tiling>::of(p, cta);
   handover.cut_list = -1;
-  ThreadLists lists{handover};
+  ThreadLists<Tiling> lists{handover};
   decltype(handover.schedule) schedule;
   schedule.start(p, cta);
   handover.piece = schedule.next(p, lists);
   handover.schedule = schedule;
 }
 
+template <typename Tiling>
 __device__ __forceinline__ void plan_for_hopper(const Job& job) {
   extern __shared__ __align__(16) char planner_memory[];
   auto& draft = *reinterpret_cast<PlanDraft*>(planner_memory);
@@ -137,9 +141,9 @@ __device__ __forceinline__ void plan_for_hopper(const Job& job) {
       if (round > 0) draft.publish(job);
       if (!__syncthreads_or(draft.keep(part, round > 0))) return;
     }
-    if (warp < kLists) write_list<HopperTiling>(p, warp);
+    if (warp < kLists) write_list<Tiling>(p, warp);
     __syncthreads();
-    if (cta < p.prefill_line.shares) write_handover(p, cta);
+    if (cta < p.prefill_line.shares) write_handover<Tiling>(p, cta);
     if (!drafts) return;
     __syncthreads();
   }
@@ -149,7 +153,7 @@ __device__ __forceinline__ void plan_for_hopper(const Job& job) {
 __device__ __forceinline__ void plan_prefill(const Job& p) {
   let_next_kernel_start();
   if (kLaunchesEarly && p.on_hopper) {  // the constant spares older archs the time to compile it
-    plan_for_hopper(p);
+    plan_for_hopper<HopperTiling>(p);
   } else {
     wait_for_previous_kernel();
     const int list = threadIdx.x / 32;

@@ -14,7 +14,7 @@ constexpr int kLeadKeys = 512;
 template <typename C>
 __device__ void publish_tasks(const Job& p, Shared<C>& shared) {
   wait_for_previous_kernel();  // for all the CTA, since all its work follows from the tasks
-  const Handover& handover = p.handovers[blockIdx.x];
+  const auto& handover = Handover<HopperTiling>::of(p, blockIdx.x);
   Piece piece = handover.piece;
   auto schedule = handover.schedule;
   WarpLists lists;
@@ -39,12 +39,7 @@ __device__ void publish_tasks(const Job& p, Shared<C>& shared) {
   }
 
   if (handover.cut_list >= 0) lists.note_cut(p, handover.cut_list, handover.cut);
-
-  // Finish reads the cuts without waiting.
-  if (WarpLists::is_leader()) {
-    __threadfence();
-    let_next_kernel_start();
-  }
+  if (WarpLists::is_leader()) let_finish_start();
 }
 
 // Calls visit(task, key, turn) with the first key of each stage of each task, which come from the last keys backwards.
@@ -147,19 +142,31 @@ class Boxes {
     const int columns = C::kDense && which == kV ? C::kValueSlabs : kPerKey;
     if (threadIdx.x % 32 == 0) barrier.arrive_and_expect_tx(columns * C::kKeys * 128);
     __syncwarp();
-    if (key_ >= C::kKeys || (C::kDense && column_ >= columns)) return;
-    const int slab = C::kWidensKeys ? min(2 * column_ + 1, C::kSlabs - 1) : column_ + (which != home) * kPerKey;
     using Hint = cute::TMA::CacheHintSm90;
     const auto hint = static_cast<uint64_t>(origin.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-    const auto load = [&](auto instruction, auto... coordinates) {
-      instruction.copy(&maps_.kv[which], reinterpret_cast<uint64_t*>(&barrier), hint,
-                       shared_.stage(home, turn)[slab] + key_ * 128, (C::kQuantized ? 128 : 64) * column_,
-                       coordinates...);
+    auto* const stage = shared_.stage(home, turn);
+    const auto load = [&](auto instruction, int key, int column, auto... coordinates) {
+      const int slab = C::kWidensKeys ? min(2 * column + 1, C::kSlabs - 1) : column + (which != home) * kPerKey;
+      instruction.copy(&maps_.kv[which], reinterpret_cast<uint64_t*>(&barrier), hint, stage[slab] + key * 128,
+                       (C::kQuantized ? 128 : 64) * column, coordinates...);
     };
-    if constexpr (C::kDense) {
-      load(cute::SM90_TMA_LOAD_3D{}, origin.kv_head, origin.row);
+
+    // Lanes that issue their own boxes take 100 cycles each on an H100. That is too slow where one warp has both K and
+    // V in the usual small blocks, so there one lane issues them all.
+    constexpr int kSmallBox = 16;
+    if (C::kQuantized && maps_.box_keys == kSmallBox) {
+      int rows[C::kKeys / kSmallBox];
+#pragma unroll
+      for (int i = 0; i < C::kKeys / kSmallBox; ++i) rows[i] = __shfl_sync(kAllLanes, origin.row, i * kPerKey);
+      if (!cute::elect_one_sync()) return;
+#pragma unroll
+      for (int i = 0; i < C::kKeys / kSmallBox * kPerKey; ++i) {
+        load(cute::SM90_TMA_LOAD_2D{}, i / kPerKey * kSmallBox, i % kPerKey, rows[i / kPerKey]);
+      }
+    } else if constexpr (C::kDense) {
+      if (key_ < C::kKeys && column_ < columns) load(cute::SM90_TMA_LOAD_3D{}, 0, column_, origin.kv_head, origin.row);
     } else {
-      load(cute::SM90_TMA_LOAD_2D{}, origin.row);
+      if (key_ < C::kKeys) load(cute::SM90_TMA_LOAD_2D{}, key_, column_, origin.row);
     }
   }
 

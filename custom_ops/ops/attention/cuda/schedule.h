@@ -306,12 +306,23 @@ class PrefillSchedule {
   int queued_;  // pieces, or 0 once none is left for this CTA
 };
 
-// What append hands to each CTA of Hopper's prefill: its first piece, and its schedule from there on.
+// What the planner hands to each CTA of a Hopper kernel: its first piece, and its schedule from there on.
+template <typename Tiling>
 struct Handover {
   Piece piece;
-  PrefillSchedule<HopperTiling, true> schedule;
+  PrefillSchedule<Tiling, true> schedule;
   int cut_list;  // the line on which that piece continues a cut, or -1
   Cut cut;
+  char padding[16];
+
+  // A warp of the planner writes those of even CTAs, or those of odd ones. Lying an odd number of 16 bytes apart spares
+  // them bank conflicts that would take 1 us.
+  FDOPS_HOST_DEVICE static Handover& of(const Job& p, int cta) {
+    static_assert(sizeof(Handover) % 32 == 16);
+    return static_cast<Handover*>(p.handovers)[(cta % 2 * p.prefill_line.shares + cta) / 2];
+  }
 };
+
+constexpr int kHandoverBytes = sizeof(Handover<HopperTiling>);  // whatever the tiling
 
 }  // namespace fdops::cuda

@@ -89,6 +89,16 @@ struct VisibleKeys {
   }
 };
 
+// Of kCount pairs of float16, two apart, in a tree.
+template <int kCount>
+__device__ __forceinline__ half2 sum_of_pairs(const uint32_t* packed) {
+  if constexpr (kCount == 1) {
+    return reinterpret_cast<const half2&>(*packed);
+  } else {
+    return __hadd2(sum_of_pairs<kCount / 2>(packed), sum_of_pairs<kCount - kCount / 2>(packed + kCount / 2 * 2));
+  }
+}
+
 struct Softmax {
   // A row's maximum is only raised once a logit passes it by this much, which after the first keys is seldom.
   // Weights then reach 256, which loses nothing in floating point.
@@ -126,7 +136,10 @@ struct Softmax {
 
   // update() and pack_weights() in one, for pairs [kBegin, kEnd), on the bet that the maximums will do. That spares
   // looking for them. The weights are added to `sums`, which the first pairs set.
-  template <typename T, int kBegin, int kEnd>
+  //
+  // kAddsHalves adds a step's weights as float16, in half as many instructions. A row's sum is then only good to about
+  // 2^-11, which a bfloat16 result does not show.
+  template <typename T, int kBegin, int kEnd, bool kAddsHalves = false>
   __device__ void bet(uint32_t* packed, float (&sums)[2], const float* scores, const ScoreScale& scale) const {
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
@@ -135,7 +148,14 @@ struct Softmax {
       };
       const float a = weight(scores[2 * i]), b = weight(scores[2 * i + 1]);
       packed[i] = pack_pair<T>(a, b);
-      sums[i % 2] = i < 2 ? a + b : sums[i % 2] + (a + b);
+      if (!kAddsHalves) sums[i % 2] = i < 2 ? a + b : sums[i % 2] + (a + b);
+    }
+    if constexpr (kAddsHalves) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float2 pair = __half22float2(sum_of_pairs<(kEnd - kBegin) / 2>(packed + kBegin + r));
+        sums[r] = kBegin == 0 ? pair.x + pair.y : sums[r] + (pair.x + pair.y);
+      }
     }
   }
 

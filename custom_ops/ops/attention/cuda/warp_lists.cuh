@@ -10,7 +10,8 @@ __device__ PrefillTotals prefill_totals(const Job& p) {
   PrefillTotals own;
 #pragma unroll 1
   for (int first = 0; first < p.batch; first += 32) own.add<Tiling>(p, lanes_sequence(p, first));
-  return {sum_across_lanes(own.cost), __reduce_max_sync(kAllLanes, own.longest), sum_across_lanes(own.decode)};
+  return {sum_across_lanes(own.cost), __reduce_add_sync(kAllLanes, own.tiles),
+          __reduce_max_sync(kAllLanes, own.longest), sum_across_lanes(own.decode)};
 }
 
 template <typename Tiling>
@@ -80,6 +81,12 @@ struct WarpLists {
   }
 };
 
+// Called by the thread that noted the CTA's cuts, once it has noted them all. Finish reads them without waiting.
+__device__ __forceinline__ void let_finish_start() {
+  __threadfence();
+  let_next_kernel_start();
+}
+
 // Called by one warp.
 template <typename Schedule>
 __device__ __forceinline__ void take_piece(const Job& p, bool is_first, Schedule& saved, Piece& piece) {
@@ -98,10 +105,7 @@ __device__ __forceinline__ void take_piece(const Job& p, bool is_first, Schedule
   if (!WarpLists::is_leader()) return;
   saved = schedule;
   piece = next;
-  if (!had_noted_cuts && schedule.has_noted_cuts()) {
-    __threadfence();  // finish reads them without waiting
-    let_next_kernel_start();
-  }
+  if (!had_noted_cuts && schedule.has_noted_cuts()) let_finish_start();
 }
 
 // The main loop of a persistent CTA whose warps all work on one piece at a time. `schedule` and `piece` are in shared

@@ -44,8 +44,11 @@ FDOPS_HOST_DEVICE ListEntry* entries_of(const Job& p, int list) { return p.list_
 
 // Of all the work of a prefill kernel.
 struct PrefillTotals {
+  static constexpr int kManyTiles = 1 << 20;  // where their count stops
+
   int64_t cost = 0;    // of the sequences that prefill
-  int longest = 0;     // the cost of one of their tiles
+  int tiles = 0;       // theirs
+  int longest = 0;     // the cost of one of those
   int64_t decode = 0;  // the length of the decode line
 
   template <typename Tiling>
@@ -54,6 +57,7 @@ struct PrefillTotals {
     if (!s.prefills(p)) return;
     const Staircase<Tiling> stairs(p, s);
     cost += stairs.cost_before(p, stairs.tiles(p));
+    tiles = smaller<int64_t>(int64_t{tiles} + stairs.tiles(p), kManyTiles);
     longest = larger(longest, stairs.longest());
   }
 };
@@ -77,11 +81,10 @@ FDOPS_HOST_DEVICE int tiles_on_line(const Job& p, const Staircase<Tiling>& stair
   const int spare_tiles = tiles % p.per_wave;
   const int64_t cutting = cut_steps<Tiling>(p, spare_tiles) * ctas;
 
-  // Less than a wave of tiles, if they are the only ones, can stay whole while the other CTAs decode.
-  const int64_t own_cost = stairs.cost_before(p, tiles);
+  // The tiles stay whole if their waves take no longer than that, and the CTAs without a tile can do any decoding.
   const int64_t if_cut = all.cost + all.decode + cutting;
-  if (own_cost == all.cost && tiles < ctas && int64_t{all.longest} * ctas <= if_cut &&
-      all.decode * ctas <= if_cut * (ctas - tiles)) {
+  const int waves = (all.tiles + ctas - 1) / p.per_wave;
+  if (int64_t{all.longest} * (waves * ctas) <= if_cut && all.decode * ctas <= if_cut * larger(ctas - all.tiles, 0)) {
     return 0;
   }
 
@@ -90,7 +93,7 @@ FDOPS_HOST_DEVICE int tiles_on_line(const Job& p, const Staircase<Tiling>& stair
   if (is_long && int64_t{all.longest} * ctas > all.cost + cutting) return tiles;
 
   // Else the tiles that make up no whole wave are, if the CTAs without one would be idle for long.
-  const bool matters = is_long || 2 * own_cost > all.cost;
+  const bool matters = is_long || 2 * stairs.cost_before(p, tiles) > all.cost;
   return matters && int64_t{stairs.cost(p, tiles - 1)} * (ctas - spare_tiles) > cutting ? spare_tiles : 0;
 }
 

@@ -28,30 +28,54 @@ struct WarpSoftmax : Softmax {
   }
 };
 
+// The four lanes that share a row swap words, so that lane q ends with word q of each.
+__device__ __forceinline__ uint4 transpose_in_row(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & distance) continue;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? words[i] : words[i + distance], distance);
+      words[i] = is_upper ? received : words[i];
+      words[i + distance] = is_upper ? words[i + distance] : received;
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
 // Stores one of a lane's two rows of an accumulator whose columns are the latent's from `first_dim` on. A whole tile's
 // result replaces its queries, which no other piece reads.
 template <typename T, int r, int kCount>
 __device__ __forceinline__ void store_row(const Job& p, const Piece& piece, int row, RowStats stats, int first_dim,
                                           const float (&values)[kCount]) {
-  if (row >= piece.tile.count) return;
-  const int lane_dim = first_dim + threadIdx.x % 4 * 2;
-  const auto for_each_pair = [&](auto use) {
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      if (lane_dim + 8 * i < p.value_dim) use(lane_dim + 8 * i, values[4 * i + 2 * r], values[4 * i + 2 * r + 1]);
-    }
-  };
+  static_assert(kCount % 16 == 0);
+  const bool exists = row < piece.tile.count;
+  if (!__any_sync(kAllLanes, exists)) return;
   if (piece.slot == kToOutput) {
-    const RowEnd end = RowEnd::of(p, piece.tile, row);
+    const RowEnd end = RowEnd::of(p, piece.tile, min(row, piece.tile.count - 1));
     const float factor = end.finish(p, stats, /*write_lse=*/false);
     T* out = static_cast<T*>(p.out) + int64_t{end.output} * p.value_dim;
-    for_each_pair([&](int dim, float a, float b) {
-      *reinterpret_cast<uint32_t*>(out + dim) = pack_pair<T>(a * factor, b * factor);
-    });
-  } else {
+#pragma unroll
+    for (int first = 0; first < kCount; first += 16) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = pack_pair<T>(values[first + 4 * i + 2 * r] * factor, values[first + 4 * i + 2 * r + 1] * factor);
+      }
+      const uint4 chunk = transpose_in_row(pairs);
+      const int dim = first_dim + 2 * first + threadIdx.x % 4 * 8;
+      if (exists && dim < p.value_dim) *reinterpret_cast<uint4*>(out + dim) = chunk;
+    }
+  } else if (exists) {
+    const int lane_dim = first_dim + threadIdx.x % 4 * 2;
     if (lane_dim == 0) p.partial_stats[piece.slot + row] = stats;
     float* partial = p.partial_values + int64_t{piece.slot + row} * p.value_dim;
-    for_each_pair([&](int dim, float a, float b) { *reinterpret_cast<float2*>(partial + dim) = {a, b}; });
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) {
+      const float2 pair = {values[4 * i + 2 * r], values[4 * i + 2 * r + 1]};
+      if (lane_dim + 8 * i < p.value_dim) *reinterpret_cast<float2*>(partial + lane_dim + 8 * i) = pair;
+    }
   }
 }
 

@@ -50,11 +50,6 @@ struct Mma {
   using Values = decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, Shape<kHalfDims>, Major::K, Major::MN>());
 };
 
-// The roles reach a barrier from code of their own, which __syncthreads() forbids.
-template <int kId, int kCount>
-__device__ __forceinline__ void meet() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
-}
 // All meet once the scorer has left a piece's stats and has found the next piece.
 __device__ __forceinline__ void meet_between_pieces() { meet<1, kThreads>(); }
 __device__ __forceinline__ void meet_in_scorer() { meet<2, 128>(); }
@@ -174,12 +169,28 @@ __device__ __forceinline__ void score_piece(const Job& p, const Piece& piece, Sh
   }
 }
 
+// Takes the first piece and the schedule from the planner. Called by one warp.
+__device__ __forceinline__ void take_handover(const Job& p, Shared& shared) {
+  const auto& handover = Handover<HopperAbsorbedTiling>::of(p, blockIdx.x);
+  prefetch_lists(p);
+  if (!WarpLists::is_leader()) return;
+  shared.piece(0) = handover.piece;
+  shared.schedule = handover.schedule;
+  WarpLists::clear_cuts(p);
+  if (handover.cut_list >= 0) WarpLists::note_cut(p, handover.cut_list, handover.cut);
+}
+
 // The first warp finds each piece while the queries of the one before are on their way.
 template <typename T, typename Cache>
 __device__ __forceinline__ void run_scorer(const Job& p, Shared& shared, int warp) {
   Cursor turn;
   for (unsigned next = 0;; ++next) {
-    if (warp == 0) take_piece(p, next == 0, shared.schedule, shared.piece(next));
+    if (warp == 0 && next == 0) {
+      take_handover(p, shared);
+    } else if (warp == 0) {
+      if (next == 1 && WarpLists::is_leader() && shared.schedule.has_noted_cuts()) let_finish_start();
+      take_piece(p, /*is_first=*/false, shared.schedule, shared.piece(next));
+    }
     __syncwarp();
     if (next > 0) score_piece<T, Cache>(p, shared.piece(next - 1), shared, turn);
     meet_between_pieces();
@@ -213,7 +224,8 @@ __device__ __forceinline__ void accumulate(float (&sums)[kHalfDims / 2], const S
 
 // `warp` counts from the accumulators' first.
 template <typename T, typename Cache>
-__device__ __forceinline__ void run_accumulator(const Job& p, const TileMaps& maps, Shared& shared, int warp) {
+__device__ __forceinline__ void run_accumulator(const Job& p, const TileMaps& maps, const NextWeights& next_weights,
+                                                Shared& shared, int warp) {
   const int first_dim = warp / 4 * kHalfDims;
   GroupCopier<T, Cache> copier(p, maps, shared.ring, warp);
   Cursor turn;
@@ -251,11 +263,13 @@ __device__ __forceinline__ void run_accumulator(const Job& p, const TileMaps& ma
     copier.start(shared.piece(number + 1), turn);
     store_rows<T>(p, ended, warps_first_row(), stats, first_dim, sums);
   }
+  next_weights.prefetch(p.heads, blockIdx.x, gridDim.x, warp);
 }
 
 template <typename T, typename Cache>
 __global__ void __launch_bounds__(kThreads, 1)
-    absorbed_sm90(const __grid_constant__ Job job, const __grid_constant__ TileMaps maps) {
+    absorbed_sm90(const __grid_constant__ Job job, const __grid_constant__ TileMaps maps,
+                  const NextWeights next_weights) {
   const Job p = specialized<Variant::kLatent>(job);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -278,7 +292,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kAccumulatorRegisters>();
     wait_for_previous_kernel();
-    run_accumulator<T, Cache>(p, maps, shared, warp - 4);
+    run_accumulator<T, Cache>(p, maps, next_weights, shared, warp - 4);
   }
 }
 
@@ -289,14 +303,16 @@ RowMaps describe_rows(const LatentJob& call, cuuint64_t rows, const Element* lat
   constexpr cuuint64_t kBytes = sizeof(Element);
   const auto type = kBytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const auto swizzle = kBytes == 1 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
-  return {tensor_map<3>(type, latents, {64, rows, cuuint64_t(call.latent / 64)}, {latent_stride * kBytes, 64 * kBytes},
-                        {64, 8, kLatentSlabs}, swizzle),
-          tensor_map<2>(type, ropes, {cuuint64_t(call.rope), rows}, {rope_stride * kBytes}, {64, 8}, swizzle)};
+  const auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;  // rows are no multiple of 256 bytes
+  return {
+      tensor_map<3>(type, latents, {64, rows, cuuint64_t(call.latent / 64)}, {latent_stride * kBytes, 64 * kBytes},
+                    {64, 8, kLatentSlabs}, swizzle, promotion),
+      tensor_map<2>(type, ropes, {cuuint64_t(call.rope), rows}, {rope_stride * kBytes}, {64, 8}, swizzle, promotion)};
 }
 
 }  // namespace
 
-void launch_absorbed_sm90(const LatentJob& call, const Context& context) {
+void launch_absorbed_sm90(const LatentJob& call, const NextWeights& value_weights, const Context& context) {
   const Job& p = call.job;
   with_latent_types(p, [&](auto activation, auto stored) {
     const auto* cache = static_cast<const decltype(stored)*>(p.key_cache);
@@ -304,7 +320,7 @@ void launch_absorbed_sm90(const LatentJob& call, const Context& context) {
         describe_rows(call, p.tokens * p.heads, call.absorbed.latents, call.latent, call.absorbed.ropes, call.rope),
         describe_rows(call, p.blocks * p.block_size, cache, p.head_dim, cache + call.latent, p.head_dim)};
     launch(absorbed_sm90<decltype(activation), decltype(stored)>,
-           {dim3(p.prefill_line.shares), kThreads, sizeof(Shared)}, context, p, maps);
+           {dim3(p.prefill_line.shares), kThreads, sizeof(Shared)}, context, p, maps, value_weights);
   });
 }
 

@@ -1,23 +1,28 @@
 // Normalises and rotates kv into the cache, and rotates Q into scratch, for the form that each token's sequence takes.
-// A warp takes one token's kv, or a few heads of its Q. The first CTA plans the absorbed kernel's work instead.
+// A warp takes one token's kv, or a few heads of its Q. The first CTA plans the absorbed kernel's work instead, and a
+// few more may prefetch.
 #include "ops/attention/cuda/head_slice.cuh"
-#include "ops/attention/cuda/warp_lists.cuh"
+#include "ops/attention/cuda/prefetch.cuh"
 #include "ops/latent_attention/cuda/launches.cuh"
 
 namespace fdops::cuda::mla {
 namespace {
 
-constexpr int kWarps = 8;
-static_assert(kWarps >= kLists);
+constexpr int kWarps = kPlannerThreads / 32;
 constexpr int kWarpHeads = 4;
 
 FDOPS_HOST_DEVICE int warps_per_token(const Job& p) { return 1 + ceil_div(p.heads, kWarpHeads); }
 
-__device__ void plan(const Job& p) {
+// As plan_prefill does.
+__device__ __forceinline__ void plan(const Job& p) {
+  let_next_kernel_start();
+  if (kLaunchesEarly && p.on_hopper) {
+    plan_for_hopper<HopperAbsorbedTiling>(p);
+  } else {
+    wait_for_previous_kernel();
+    if (const int list = threadIdx.x / 32; list < kLists) write_list<AbsorbedTiling>(p, list);
+  }
   if (threadIdx.x == 0) *p.tickets = 0;
-  const int list = threadIdx.x / 32;
-  if (list >= kLists) return;
-  p.on_hopper ? write_list<HopperAbsorbedTiling>(p, list) : write_list<AbsorbedTiling>(p, list);
 }
 
 // A lane rotates one pair. With no table that is a copy, and a position outside the table gives NaN.
@@ -115,14 +120,37 @@ __device__ void write_queries(const Job& p, const LatentJob& call, int token, in
   }
 }
 
+// Memory would idle until the absorbed kernel starts. These CTAs do not wait for the kernel before.
+struct Prefetch {
+  static constexpr int kBytes = 20 << 20;  // tuned on an H100
+
+  int ctas;
+  NextWeights weights;
+  float key_bytes;
+
+  Prefetch(const LatentJob& call, const NextWeights& weights)
+      : ctas(call.expanded.capacity == 0 ? prefetch_ctas(call.job) : 0),
+        weights(weights),
+        key_bytes(kBytes - static_cast<float>(call.job.heads) * weights.bytes) {}
+
+  __device__ void run(const Job& p, int cta) const {
+    let_next_kernel_start();
+    weights.prefetch(p.heads, cta, ctas, threadIdx.x / 32);
+    if (key_bytes > 0) prefetch_keys(p, cta, key_bytes);
+  }
+};
+
 template <typename T, typename Cache>
-__global__ void __launch_bounds__(32 * kWarps, 3) append(const __grid_constant__ LatentJob call) {
+__global__ void __launch_bounds__(32 * kWarps, 3)
+    append(const __grid_constant__ LatentJob call, const __grid_constant__ Prefetch prefetch) {
+  if (blockIdx.x == 0) return plan(specialized<Variant::kLatent>(call.job));
+  const int cta = blockIdx.x - 1;
+  if (cta < prefetch.ctas) return prefetch.run(specialized<Variant::kLatent>(call.job), cta);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (blockIdx.x == 0) return plan(specialized<Variant::kLatent>(call.job));
 
   const Job p = with_all_sequences(call);
-  const unsigned warp = (blockIdx.x - 1) * kWarps + threadIdx.x / 32;
+  const unsigned warp = (cta - prefetch.ctas) * kWarps + threadIdx.x / 32;
   const int token = warp / warps_per_token(p);
   const int part = warp % warps_per_token(p);
   if (token >= p.tokens) return;
@@ -139,11 +167,13 @@ __global__ void __launch_bounds__(32 * kWarps, 3) append(const __grid_constant__
 
 }  // namespace
 
-void launch_append(const LatentJob& call, const Context& context) {
+void launch_append(const LatentJob& call, const NextWeights& key_weights, const Context& context) {
+  const Prefetch prefetch(call, key_weights);
   const int64_t warps = int64_t{call.job.tokens} * warps_per_token(call.job);
-  const dim3 grid(1 + ceil_div<int64_t>(warps, kWarps));
+  const dim3 grid(1 + prefetch.ctas + ceil_div<int64_t>(warps, kWarps));
   with_latent_types(call.job, [&](auto activation, auto stored) {
-    launch(append<decltype(activation), decltype(stored)>, {grid, 32 * kWarps}, context, call);
+    launch(append<decltype(activation), decltype(stored)>, {grid, 32 * kWarps, planner_shared_bytes(call.job)}, context,
+           call, prefetch);
   });
 }
 

@@ -1,4 +1,5 @@
 // Lays out the scratch of a call, and launches its kernels.
+#include "ops/attention/cuda/planner.cuh"
 #include "ops/gemm/cuda/grouped.h"
 #include "ops/latent_attention/cuda/launches.cuh"
 #include "runtime/arena.h"
@@ -34,7 +35,7 @@ class Call {
   void run() const {
     const bool expands = call_.expanded.capacity > 0;
     if (expands) launch_choose(call_, context_);
-    launch_append(call_, context_);
+    launch_append(call_, next_weights(0, problem_.nope), context_);
     if (expands) attend_expanded();
     attend_absorbed();
   }
@@ -43,7 +44,7 @@ class Call {
   void place_absorbed() {
     Job& p = call_.job;
     const bool on_hopper = context_.backend == Backend::kSm90 && suits_hopper(problem_);
-    place_scratch(p, lay_out_absorbed(p, on_hopper, context_.card.sms), scratch_);
+    place_scratch(p, lay_out_absorbed(p, on_hopper, smaller(context_.card.sms, kPlannerThreads)), scratch_);
 
     const int64_t rows = int64_t{p.tokens} * p.heads;
     scratch_.take(call_.absorbed.latents, rows * problem_.latent);
@@ -108,6 +109,11 @@ class Call {
     return {static_cast<const uint16_t*>(problem_.kv_up) + first * latent, latent, problem_.key_row(1) * latent};
   }
 
+  NextWeights next_weights(int first, int count) const {
+    const HeadRows rows = weights(first);
+    return {static_cast<const char*>(rows.data), 2 * rows.head_stride, 2 * count * problem_.latent};
+  }
+
   void attend_expanded() const {
     const Expanded& expanded = call_.expanded;
     const int most_tiles = ceil_div(expanded.capacity, expanded.tile_m);
@@ -127,7 +133,7 @@ class Call {
                        /*transposed=*/false, latents, skipped, /*is_independent=*/true},
                       context_);
 #ifdef FDOPS_WITH_SM90
-    if (p.on_hopper) launch_absorbed_sm90(call_, context_);
+    if (p.on_hopper) launch_absorbed_sm90(call_, next_weights(problem_.nope, problem_.value), context_);
 #endif
     if (!p.on_hopper) launch_absorbed_sm80(call_, context_);
     launch_latent_finish(p, context_);

@@ -60,6 +60,20 @@ __device__ __forceinline__ Job with_all_sequences(const LatentJob& call) {
   return p;
 }
 
+// The weights of a projection that is still to come: a run of bytes for each head.
+struct NextWeights {
+  const char* first;
+  int64_t stride;
+  int bytes;
+
+  // Asks the L2 cache for them, as one of the eight warps of one of `ctas` CTAs.
+  __device__ void prefetch(int heads, int cta, int ctas, int warp) const {
+    for (int head = cta; head < heads && threadIdx.x % 32 == 0; head += ctas) {
+      prefetch_to_l2(first + head * stride + warp * (bytes / 8), bytes / 8);
+    }
+  }
+};
+
 // out[row, head] = x[row, head] times that head's matrix.
 struct Projection {
   fdops_dtype dtype;
@@ -76,13 +90,13 @@ struct Projection {
 };
 
 void launch_choose(const LatentJob& call, const Context& context);
-void launch_append(const LatentJob& call, const Context& context);
+void launch_append(const LatentJob& call, const NextWeights& key_weights, const Context& context);
 void launch_gather(const LatentJob& call, const Context& context);
 void launch_projection(const Projection& projection, const Context& context);
 
 // Each has one CTA on each SM.
 void launch_absorbed_sm80(const LatentJob& call, const Context& context);
-void launch_absorbed_sm90(const LatentJob& call, const Context& context);
+void launch_absorbed_sm90(const LatentJob& call, const NextWeights& value_weights, const Context& context);
 
 // Calls run(T{}, Cache{}) with the types of the job's activations and cache.
 template <typename Run>

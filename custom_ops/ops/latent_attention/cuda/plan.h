@@ -1,5 +1,5 @@
 // Which form and which kernel serve a sequence of latent attention. These rules follow from counting arithmetic and
-// bytes, and have not been tuned on a GPU.
+// bytes.
 #pragma once
 
 #include "ops/attention/cuda/plan.h"
