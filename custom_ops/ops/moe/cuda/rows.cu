@@ -103,6 +103,19 @@ __device__ __forceinline__ int local_expert(const MoeProblem& p, int slot) {
   return expert >= 0 && expert < p.expert_count ? expert : -1;
 }
 
+// With few rows for each expert the weights set the pace, and memory would idle until the first GEMM starts. So one
+// warp of each CTA asks the L2 cache for a part of gate_up, of one of the first slots' experts. Tuned on an H100.
+__device__ __forceinline__ void prefetch_weights(const MoeChunk& chunk) {
+  constexpr int kSlots = 12;
+  constexpr int kLaneBytes = 2560;
+  const MoeProblem& p = chunk.problem;
+  const int slots = min(chunk.slots, kSlots);
+  const int expert = local_expert(p, blockIdx.x % slots);
+  const int64_t bytes = int64_t{2} * p.inner * p.hidden * (p.weight_dtype == FDOPS_FLOAT8_E4M3 ? 1 : 2);
+  const int first = (blockIdx.x / slots * 32 + threadIdx.x % 32) * kLaneBytes;
+  if (expert >= 0 && first + kLaneBytes <= bytes) prefetch_to_l2(p.gate_up.data + expert * bytes + first, kLaneBytes);
+}
+
 // Thread e is given the rows of expert e, and returns the first of them. The first CTA also lists the row tiles.
 __device__ __forceinline__ int place_expert(const MoeChunk& chunk, int rows) {
   using Scan = cub::BlockScan<ExpertCounts, kDispatchThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -124,7 +137,7 @@ __device__ __forceinline__ int place_expert(const MoeChunk& chunk, int rows) {
 }
 
 // A counting sort of the slots by expert. A CTA copies only its own tokens, but counts every slot, which takes less
-// time than another kernel would.
+// time than another kernel would. A CTA past the last token only prefetches.
 template <typename T>
 __global__ void __launch_bounds__(kDispatchThreads) dispatch_kernel(const MoeChunk chunk, int tokens_per_cta) {
   __shared__ int earlier[kMaxExperts], later[kMaxExperts];  // each expert's slots before this CTA's, and the others
@@ -140,6 +153,11 @@ __global__ void __launch_bounds__(kDispatchThreads) dispatch_kernel(const MoeChu
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
+
+  if (chunk.tile_m < 128 && thread >= kDispatchThreads - 32) prefetch_weights(chunk);
+  if (tokens <= 0) return;
+  const T* x = static_cast<const T*>(p.x) + int64_t{first_token} * p.hidden;
+  if (thread * 64 < tokens * p.hidden) prefetch_to_l1(x + thread * 64);
 
   // Count.
   const bool has_slot = thread < tokens * p.top_k;
@@ -159,7 +177,6 @@ __global__ void __launch_bounds__(kDispatchThreads) dispatch_kernel(const MoeChu
   __syncthreads();
 
   // Copy each token to its rows.
-  const T* x = static_cast<const T*>(p.x) + int64_t{first_token} * p.hidden;
   const auto read = [&](int token, int column, float (&values)[kWidth]) {
     const Vector<T, kWidth> vector = load_unaligned(x + token * p.hidden + column);
 #pragma unroll
@@ -232,7 +249,8 @@ void dispatch(const MoeChunk& chunk, const Context& context) {
   const MoeProblem& p = chunk.problem;
   const int tokens_per_cta = std::min(ceil_div<int>(p.tokens, context.card.sms), kDispatchThreads / p.top_k);
   const auto kernel = p.dtype == FDOPS_FLOAT16 ? dispatch_kernel<half> : dispatch_kernel<nv_bfloat16>;
-  launch(kernel, {dim3(ceil_div<int>(p.tokens, tokens_per_cta)), kDispatchThreads}, context, chunk, tokens_per_cta);
+  const int ctas = std::max(ceil_div<int>(p.tokens, tokens_per_cta), context.card.sms);
+  launch(kernel, {dim3(ctas), kDispatchThreads}, context, chunk, tokens_per_cta);
 }
 
 void activate(const MoeChunk& chunk, const Context& context) {
