@@ -13,16 +13,10 @@ constexpr int kWarpHeads = 4;
 
 FDOPS_HOST_DEVICE int warps_per_token(const Job& p) { return 1 + ceil_div(p.heads, kWarpHeads); }
 
-// As plan_prefill does.
 __device__ __forceinline__ void plan(const Job& p) {
-  let_next_kernel_start();
-  if (kLaunchesEarly && p.on_hopper) {
-    plan_for_hopper<HopperAbsorbedTiling>(p);
-  } else {
-    wait_for_previous_kernel();
+  plan_work<HopperAbsorbedTiling>(p, [&] {
     if (const int list = threadIdx.x / 32; list < kLists) write_list<AbsorbedTiling>(p, list);
-  }
-  if (threadIdx.x == 0) *p.tickets = 0;
+  });
 }
 
 // A lane rotates one pair. With no table that is a copy, and a position outside the table gives NaN.
