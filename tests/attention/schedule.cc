@@ -57,11 +57,8 @@ struct HostLists {
   static void write_all(const Job& p) {
     PrefillTotals all;
     for (int b = 0; b < p.batch; ++b) all.add<Tiling>(p, read_sequence(p, b));
-    write(p, kDecodeList, [&](const Sequence& s) { return ListedWork{p.runs_decode ? 0 : decode_work<Tiling>(p, s)}; });
-    for (int list = kPrefillList; list < kLists; ++list) {
-      write(p, list, [&](const Sequence& s) {
-        return s.prefills(p) ? prefill_work(p, s, Staircase<Tiling>(p, s), all, list) : ListedWork{};
-      });
+    for (int list = 0; list < kLists; ++list) {
+      write(p, list, [&](const Sequence& s) { return listed_work<Tiling>(p, s, all, list); });
       p.list_heads[list].longest = all.longest;
     }
   }
@@ -116,7 +113,8 @@ struct Run {
   int64_t slots;
   std::vector<Piece> pieces;
   std::vector<Cut> cuts;
-  std::vector<int64_t> costs;  // of each CTA of the kernel that ran last
+  std::vector<double> costs;                   // of each CTA of the kernel that ran last
+  std::map<int, std::set<bool>> kinds_served;  // by CTA: whether its pieces decode
 
   ListHead heads[kLists];
   std::vector<ListEntry> entries;
@@ -147,8 +145,10 @@ struct Run {
     require(piece.first_key < piece.end_key, "a piece has no keys");
     require(piece.tile.count <= Tiling::kSize, "a tile has too many rows");
     pieces.push_back(piece);
-    costs[cta] +=
-        Tiling::kStartSteps + TileKeys<Tiling>{piece.tile, piece.first_key, piece.end_key, Tiling::halving(p)}.steps();
+    const int steps = TileKeys<Tiling>{piece.tile, piece.first_key, piece.end_key, Tiling::halving(p)}.steps();
+    const bool decodes = piece.tile.sequence.decodes(p);
+    kinds_served[cta].insert(decodes);
+    costs[cta] += (Tiling::kStartSteps + steps) * (decodes ? Tiling::kDecodeStepQuarters / 4.0 : 1);
   }
 
   // The CTA that has done the least goes next.
@@ -158,7 +158,7 @@ struct Run {
     HostLists lists{cuts};
     HostLists::write_all<Tiling>(p);
     std::vector<PrefillSchedule<Tiling, kDecodes>> schedules(ctas);
-    std::set<std::pair<int64_t, int>> waiting;
+    std::set<std::pair<double, int>> waiting;
     for (int cta = 0; cta < ctas; ++cta) {
       schedules[cta].start(p, cta);
       waiting.insert({0, cta});
@@ -302,6 +302,26 @@ void whole_waves() {
   }
 }
 
+// Latent decodes of like lengths leave no partial sums, and any others are shared out evenly.
+void whole_decodes() {
+  for (const int spread : {100, 2000}) {
+    Batch batch(1, 16);
+    for (int count = 0; count < 130; ++count) batch.add(1, draw(8000 - spread, 8000));
+    const Run run(batch.job(), true, 132, /*is_latent=*/true);
+    require_coverage(run);
+    require(run.cuts.empty() == (spread == 100), "decodes are cut, or left whole, at the wrong spread of lengths");
+  }
+}
+
+// Tiles that read the same keys find them in the L2 cache only if their CTAs do nothing else before.
+void chunk_beside_decodes() {
+  Batch batch(8, 4);
+  for (int count = draw(20, 100); count > 0; --count) batch.add(1, draw(200, 4000));
+  batch.add(draw(33, 64), draw(30000, 60000));
+  const Run run(batch.job(), true, 132);
+  for (const auto& [cta, kinds] : run.kinds_served) require(kinds.size() == 1, "a CTA serves both lines");
+}
+
 // The first sequence is cut at the same keys when it is alone, on any card.
 void invariance() {
   Batch batch = any_batch();
@@ -374,4 +394,6 @@ int main() {
   for (int round = 0; round < 200; ++round) dense_coverage();
   for (int round = 0; round < 200; ++round) latent_coverage();
   whole_waves();
+  whole_decodes();
+  for (int round = 0; round < 20; ++round) chunk_beside_decodes();
 }

@@ -195,11 +195,14 @@ FDOPS_HOST_DEVICE int find_sequence(const int32_t* offsets, int batch, int token
   return low;
 }
 
-// Not valid if the token is padding, or if the metadata is bad. The batch is not empty.
-FDOPS_HOST_DEVICE Sequence owner_of(const Job& p, int token) {
-  Sequence s = read_sequence(p, find_sequence(p.query_offsets, p.batch, token));
+FDOPS_HOST_DEVICE Sequence if_it_owns(Sequence s, int token) {
   s.valid &= s.first_row <= token && token < s.first_row + s.rows;
   return s;
+}
+
+// Not valid if the token is padding, or if the metadata is bad. The batch is not empty.
+FDOPS_HOST_DEVICE Sequence owner_of(const Job& p, int token) {
+  return if_it_owns(read_sequence(p, find_sequence(p.query_offsets, p.batch, token)), token);
 }
 
 // Packed rows [first, first + count) of one sequence and KV head.

@@ -13,12 +13,17 @@ struct Tiling {
   static constexpr bool kIsHoppers = kHopper;  // of its prefill, whose steps begin at multiples of their size
   // Whether steps are so quick that a short line is better shared by fewer CTAs, which leave fewer partial sums.
   static constexpr bool kLimitsShares = kHopper;
+  // The time of a step on the decode line, in quarters of another's, while memory keeps up. Once it does not, the
+  // CTAs that decode fall behind, which loses nothing, since they keep it busy.
+  static constexpr int kDecodeStepQuarters = kHopper ? 3 : 4;
+  // Whether a decode's partial sums are so large that decodes of like lengths are better queued whole.
+  static constexpr bool kQueuesDecodes = false;
 
   // 1 if the steps are halved. Hopper's prefill does that for wide heads, so that a step takes no longer.
   FDOPS_HOST_DEVICE static int halving(const Job& p) { return kHopper && p.widest_dim() > 128; }
 };
 
-// The starts are tuned on an H100.
+// The starts and the quarters are tuned on an H100.
 using DecodeTiling = Tiling<64, 4, false>;
 using HopperTiling = Tiling<128, 2, true>;
 FDOPS_HOST_DEVICE constexpr int portable_tile_rows(int head_dim) { return head_dim <= 128 ? 128 : 64; }

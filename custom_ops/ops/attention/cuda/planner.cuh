@@ -149,25 +149,24 @@ __device__ __forceinline__ void plan_for_hopper(const Job& job) {
   }
 }
 
-// Plans for a Hopper kernel with this tiling, or else has every thread call write_portable_lists().
+// Plans for a Hopper kernel with this tiling, or else has a warp call write_portable_list(list) for each list.
 // It may let the next kernel start without having waited itself. So another CTA of its grid must wait, or its caller.
-template <typename Tiling, typename WriteLists>
-__device__ __forceinline__ void plan_work(const Job& p, WriteLists write_portable_lists) {
+template <typename Tiling, typename WriteList>
+__device__ __forceinline__ void plan_work(const Job& p, WriteList write_portable_list) {
   let_next_kernel_start();
   if (kLaunchesEarly && p.on_hopper) {  // the constant spares older archs the time to compile it
     plan_for_hopper<Tiling>(p);
   } else {
     wait_for_previous_kernel();
-    write_portable_lists();
+    if (const int list = threadIdx.x / 32; list < kLists) write_portable_list(list);
   }
   if (threadIdx.x == 0) *p.tickets = 0;
 }
 
 __device__ __forceinline__ void plan_prefill(const Job& p) {
-  plan_work<HopperTiling>(p, [&] {
-    const int list = threadIdx.x / 32;
-    if (list < kLists && portable_tile_rows(p.widest_dim()) == 128) write_list<PortableTiling<128>>(p, list);
-    if (list < kLists && portable_tile_rows(p.widest_dim()) == 64) write_list<PortableTiling<256>>(p, list);
+  plan_work<HopperTiling>(p, [&](int list) {
+    if (portable_tile_rows(p.widest_dim()) == 128) write_list<PortableTiling<128>>(p, list);
+    if (portable_tile_rows(p.widest_dim()) == 64) write_list<PortableTiling<256>>(p, list);
   });
 }
 

@@ -7,8 +7,8 @@
 //   queue  whole tiles, long before short, which CTAs take once they have served their shares
 //
 // Sequences with one tile for each KV head are bound by memory, and lie on the decode line. The others' tiles are
-// queued, but for those that would leave the card waiting, which lie on the prefill line. In a large call each CTA gets
-// the same mix of the two kinds, so no cost of one kind is weighed against the other's.
+// queued, but for those that would leave the card waiting, which lie on the prefill line. Each line gets CTAs of its
+// own, so that memory and the tensor cores are busy at the same time.
 //
 // All of this follows from the lengths alone, and is worked out on the device. The code here runs on the host too, for
 // the tests. Only the searches are the caller's: warp_scan.cuh has those of the device.
@@ -196,7 +196,6 @@ class Share {
 template <typename Tiling, bool kDecodes>
 class PrefillSchedule {
   // Tuned on an H100.
-  static constexpr int kSmallShareSteps = 40;
   static constexpr float kSumsPerStep = 640 << 10;  // how many partial sums the card stores and merges in a step's time
 
  public:
@@ -217,7 +216,7 @@ class PrefillSchedule {
   template <typename Lists>
   FDOPS_HOST_DEVICE Piece next(const Job& p, Lists& lists) {
     for (;;) {
-      // Half of the CTAs decode first and half later, so that memory and the tensor cores are busy at the same time.
+      // Half of the CTAs decode before their first ticket and half after it, which spreads the load on memory.
       if (kDecodes && (cta_ % 2 == 0 || taken_ > 0)) {
         if (const Piece piece = next_on_line(p, lists, decode_, kDecodeList); piece.tile.count > 0) return piece;
       }
@@ -255,18 +254,17 @@ class PrefillSchedule {
                 larger(p.prefill_line.share_size(prefill_steps), least_share(p, prefill_steps, Tiling::kSize))};
     if (decode_steps == 0) return sizes;
 
+    const int64_t decode_time = decode_steps * Tiling::kDecodeStepQuarters >> 2;
     if (prefill_steps > 0) {
-      // In a small call, starting and merging one more piece for each CTA would cost more than an equal mix saves.
-      const int64_t both = decode_steps + prefill_steps;
-      if (both > kSmallShareSteps * (ctas - 1)) return sizes;
-      sizes.prefill = larger<int64_t>(sizes.prefill, ceil_div<unsigned>(both, ctas - 1));
-      sizes.decode = ceil_div<unsigned>(decode_steps, ctas - ceil_div<unsigned>(prefill_steps, sizes.prefill));
+      // The CTAs that prefill must start together, or each would read from memory the keys that their tiles share.
+      sizes.prefill = larger<int64_t>(sizes.prefill, ceil_div<uint64_t>(decode_time + prefill_steps, ctas - 1));
+      sizes.decode = ceil_div<uint64_t>(decode_steps, ctas - ceil_div<uint64_t>(prefill_steps, sizes.prefill));
     } else if (queued_ == 0) {
       sizes.decode = larger(sizes.decode, least_share(p, decode_steps, p.usual_decode_rows));
     } else if (const int free_ctas = ctas - queued_; free_ctas > 0) {
       // Either the CTAs with a ticket have a tile more than the others, or those others take their shares too.
       const int64_t longest = p.list_heads[kFirstClass].longest;
-      if (decode_steps * queued_ <= longest * ctas * free_ctas)
+      if (decode_time * queued_ <= longest * ctas * free_ctas)
         sizes.decode = ceil_div<int64_t>(decode_steps, free_ctas);
     }
     return sizes;

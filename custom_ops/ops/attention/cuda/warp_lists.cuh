@@ -10,24 +10,25 @@ __device__ PrefillTotals prefill_totals(const Job& p) {
   PrefillTotals own;
 #pragma unroll 1
   for (int first = 0; first < p.batch; first += 32) own.add<Tiling>(p, lanes_sequence(p, first));
-  return {sum_across_lanes(own.cost), __reduce_add_sync(kAllLanes, own.tiles),
-          __reduce_max_sync(kAllLanes, own.longest), sum_across_lanes(own.decode)};
+  PrefillTotals all{sum_across_lanes(own.cost), __reduce_add_sync(kAllLanes, own.tiles),
+                    __reduce_max_sync(kAllLanes, own.longest), sum_across_lanes(own.decode)};
+  if constexpr (Tiling::kQueuesDecodes) {
+    all.decodes = __reduce_add_sync(kAllLanes, own.decodes);
+    all.longest_decode = __reduce_max_sync(kAllLanes, own.longest_decode);
+  }
+  return all;
 }
 
 template <typename Tiling>
 __device__ void write_list(const Job& p, int list) {
   if (p.batch > 32 && __isGlobal(p.kv_lens)) prefetch_sequences(p);
-  const PrefillTotals all = list == kDecodeList ? PrefillTotals{} : prefill_totals<Tiling>(p);
+  const PrefillTotals all =
+      list == kDecodeList && !Tiling::kQueuesDecodes ? PrefillTotals{} : prefill_totals<Tiling>(p);
   ListHead head{0, 0, all.longest};
 #pragma unroll 1
   for (int first = 0; first < p.batch; first += 32) {
     const Sequence s = lanes_sequence(p, first);
-    ListedWork own{};
-    if (list == kDecodeList) {
-      if (!p.runs_decode) own.work = decode_work<Tiling>(p, s);
-    } else if (s.prefills(p)) {
-      own = prefill_work(p, s, Staircase<Tiling>(p, s), all, list);
-    }
+    const ListedWork own = listed_work<Tiling>(p, s, all, list);
     const unsigned listed = __ballot_sync(kAllLanes, own.work > 0);
     if (listed == 0) continue;
 

@@ -50,10 +50,16 @@ struct PrefillTotals {
   int tiles = 0;       // theirs
   int longest = 0;     // the cost of one of those
   int64_t decode = 0;  // the length of the decode line
+  int decodes = 0;     // with kQueuesDecodes: the tiles on it
+  int longest_decode = 0;
 
   template <typename Tiling>
   FDOPS_HOST_DEVICE void add(const Job& p, const Sequence& s) {
     if (!p.runs_decode) decode += decode_work<Tiling>(p, s);
+    if (Tiling::kQueuesDecodes && s.decodes(p)) {
+      decodes += p.kv_heads;
+      longest_decode = larger(longest_decode, decode_tile_cost<Tiling>(p, s));
+    }
     if (!s.prefills(p)) return;
     const Staircase<Tiling> stairs(p, s);
     cost += stairs.cost_before(p, stairs.tiles(p));
@@ -63,8 +69,9 @@ struct PrefillTotals {
 };
 
 // Tuned on an H100.
-constexpr int64_t kCutSteps = 7;  // what it costs a call to store partial results and merge them
-constexpr int kSortedWaves = 2;   // of the longest tile's cost: how much of the queue's end is sorted into classes
+constexpr int64_t kCutSteps = 7;    // what it costs a call to store partial results and merge them
+constexpr int64_t kMergeSteps = 3;  // the part of that which a call with decodes pays anyway
+constexpr int kSortedWaves = 2;     // of the longest tile's cost: how much of the queue's end is sorted into classes
 
 // The partial results of wide heads are so large that their number counts too.
 template <typename Tiling>
@@ -79,7 +86,7 @@ FDOPS_HOST_DEVICE int tiles_on_line(const Job& p, const Staircase<Tiling>& stair
   const int ctas = p.prefill_line.shares;
   const int tiles = stairs.tiles(p);
   const int spare_tiles = tiles % p.per_wave;
-  const int64_t cutting = cut_steps<Tiling>(p, spare_tiles) * ctas;
+  const int64_t cutting = (cut_steps<Tiling>(p, spare_tiles) - (all.decode > 0 ? kMergeSteps : 0)) * ctas;
 
   // The tiles stay whole if their waves take no longer than that, and the CTAs without a tile can do any decoding.
   const int64_t if_cut = all.cost + all.decode + cutting;
@@ -125,6 +132,26 @@ FDOPS_HOST_DEVICE ListedWork prefill_work(const Job& p, const Sequence& s, const
   const int first = larger(stairs.tiles_costing_over(p, longest), on_line);
   const int end = larger(stairs.tiles_costing_over(p, list == kLists - 1 ? 0 : longest / 2), on_line);
   return queued_work(p, s, first, end, end < stairs.tiles(p));
+}
+
+// Whether a batch of decodes alone would end about as soon in whole waves as in equal shares. Memory bounds it, so
+// the CTAs that have work make up for a few that have none. Tuned on an H100.
+FDOPS_HOST_DEVICE bool decodes_fill_waves(const Job& p, const PrefillTotals& all) {
+  constexpr int kDecodeCutSteps = 2;
+  const int ctas = p.prefill_line.shares;
+  const int waves = (all.decodes + ctas - 1) / p.per_wave;
+  return all.cost == 0 &&
+         int64_t{all.longest_decode} * waves * ctas <= all.decode + all.decode / 32 + kDecodeCutSteps * ctas;
+}
+
+// What a sequence has in any list. The decode line's needs the totals only with kQueuesDecodes.
+template <typename Tiling>
+FDOPS_HOST_DEVICE ListedWork listed_work(const Job& p, const Sequence& s, const PrefillTotals& all, int list) {
+  if (Tiling::kQueuesDecodes && decodes_fill_waves(p, all)) {
+    return {list == kFirstClass && s.decodes(p) ? p.kv_heads : 0};
+  }
+  if (list == kDecodeList) return {p.runs_decode ? 0 : decode_work<Tiling>(p, s)};
+  return s.prefills(p) ? prefill_work(p, s, Staircase<Tiling>(p, s), all, list) : ListedWork{};
 }
 
 }  // namespace fdops::cuda

@@ -14,9 +14,7 @@ constexpr int kWarpHeads = 4;
 FDOPS_HOST_DEVICE int warps_per_token(const Job& p) { return 1 + ceil_div(p.heads, kWarpHeads); }
 
 __device__ __forceinline__ void plan(const Job& p) {
-  plan_work<HopperAbsorbedTiling>(p, [&] {
-    if (const int list = threadIdx.x / 32; list < kLists) write_list<AbsorbedTiling>(p, list);
-  });
+  plan_work<HopperAbsorbedTiling>(p, [&](int list) { write_list<AbsorbedTiling>(p, list); });
 }
 
 // A lane rotates one pair. With no table that is a copy, and a position outside the table gives NaN.
@@ -114,6 +112,33 @@ __device__ void write_queries(const Job& p, const LatentJob& call, int token, in
   }
 }
 
+// They follow from the token alone, so they can be on their way while its sequence is looked up.
+template <typename T>
+__device__ void prefetch_inputs(const Job& p, const LatentJob& call, int token, int part) {
+  const int lane = threadIdx.x % 32;
+  if (part == 0 && 16 * lane < p.head_dim) prefetch_to_l1(head_of<T>(p.k, token, 0) + 16 * lane);
+  const int head = (part - 1) * kWarpHeads + lane / 4;
+  if (part > 0 && lane < 4 * kWarpHeads && head < p.heads && lane % 4 * 16 < call.rope) {
+    prefetch_to_l1(head_of<T>(p.q, token, head) + call.nope + lane % 4 * 16);
+  }
+}
+
+// As owner_of, but each of the warp's trips to memory narrows the batch down 32-fold.
+__device__ Sequence warps_owner_of(const Job& p, int token) {
+  int first = 0;
+#pragma unroll 1
+  for (int count = p.batch; count > 1;) {
+    const int stride = ceil_div<unsigned>(count, 32);
+    const int own = threadIdx.x % 32 * stride;
+    const bool begins_before = own == 0 || (own < count && p.query_offsets[first + own] <= token);
+    if (own < count) prefetch_to_l1(p.kv_lens + first + own);
+    const int skipped = (31 - __clz(__ballot_sync(kAllLanes, begins_before))) * stride;
+    first += skipped;
+    count = min(stride, count - skipped);
+  }
+  return if_it_owns(read_sequence(p, first), token);
+}
+
 // Memory would idle until the absorbed kernel starts. These CTAs do not wait for the kernel before.
 struct Prefetch {
   static constexpr int kBytes = 20 << 20;  // tuned on an H100
@@ -148,7 +173,8 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
   const int token = warp / warps_per_token(p);
   const int part = warp % warps_per_token(p);
   if (token >= p.tokens) return;
-  const Sequence s = p.batch > 0 ? owner_of(p, token) : Sequence{};
+  prefetch_inputs<T>(p, call, token, part);
+  const Sequence s = p.batch > 0 ? warps_owner_of(p, token) : Sequence{};
   const bool expands = call.expanded.capacity > 0;
   const bool is_expanded = expands && s.valid && call.expanded.has_sequence[s.index];
   if (expands && part == 0 && threadIdx.x % 32 == 0) call.expanded.has_token[token] = is_expanded;

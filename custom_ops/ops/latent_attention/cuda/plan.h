@@ -10,6 +10,7 @@ namespace fdops::cuda::mla {
 using AbsorbedTiling = Tiling<32, 2, false>;
 struct HopperAbsorbedTiling : Tiling<64, 2, false> {
   static constexpr bool kLimitsShares = true;
+  static constexpr bool kQueuesDecodes = true;
 };
 
 // Hopper's kernel copies slabs of 64 dimensions of eight keys, and a tensor map cannot describe an empty tensor.

@@ -67,6 +67,7 @@ class TileProduct {
 
   // Called by the whole CTA.
   __device__ bool has_rows() const {
+    static_assert(kRowsEach <= 2);
     return !p_.skipped_rows || __syncthreads_or(is_live_[0] || is_live_[kRowsEach - 1]);
   }
 
