@@ -28,6 +28,7 @@ PLAN = Plan(128, 128, 0, 1, 1, 3, 1)  # which the built-in choice would not make
 # A file of version 1 may name any of these as (rows, columns), so each must load in every release.
 VERSION_1_TILES = [(64, columns) for columns in (16, 32, 48, 64, 80, 96)] + [(256, 128)]
 VERSION_1_TILES += [(128, columns) for columns in (16, 48, 64, 80, 96, 128, 160, 192, 208)]
+LATER_TILES = [(128, columns) for columns in (112, 120, 136, 144, 152, 168, 176)] + [(256, 96), (256, 112)]
 
 needs_hopper = unittest.skipUnless(CUDA_KERNELS and info.backend(NAME) == "sm90", "only Hopper has plans")
 
@@ -279,6 +280,17 @@ class EveryPlanTest(WithFile):
         card = tune.hopper_card()[0]
         for gemm in (Gemm(5, 75, 1100), Gemm(300, 520, 1040, fast_accum=True), Gemm(270, 264, 1024, E5M2, "float16")):
             for plan in plans_of(tile):
+                gemm_tuning.use([Entry(card, gemm.n, gemm.k, gemm.m, gemm.m, plan)])
+                with about(plan):
+                    gemm.check(c_api.run_gemm(gemm))
+
+    @each(LATER_TILES)
+    def test_later_tile(self, tile):
+        """Columns that are no multiple of 16 can only be tokens, and two CTAs cannot halve their loads."""
+        card = tune.hopper_card()[0]
+        for gemm in (Gemm(5, 75, 1100), Gemm(300, 520, 1040), Gemm(2000, 2600, 1024, out_dtype="float16")):
+            plans = [plan for plan in plans_of(tile) if tile[1] % 16 == 0 or (plan.swapped and plan.cluster_n == 1)]
+            for plan in plans if gemm.m < 2000 else [plan for plan in plans if plan.splits == 1 == plan.cluster_n]:
                 gemm_tuning.use([Entry(card, gemm.n, gemm.k, gemm.m, gemm.m, plan)])
                 with about(plan):
                     gemm.check(c_api.run_gemm(gemm))

@@ -158,9 +158,14 @@ class RoutingTest(unittest.TestCase):
         case.experts[:] = 41
         check(case)
 
-    @each(FORMATS)
-    def test_graph_replays_on_another_routing(self, scales):
-        case = Moe(150, 2, 6, scales=scales)
+    @each([(tokens, name) for tokens in (1, 150) for name in FORMATS])
+    def test_misaligned_x(self, choice):
+        case = Moe(choice[0], 2, 6, scales=FORMATS[choice[1]])
+        case.check(run(case, x=upload_misaligned(case.x)))
+
+    @each([(tokens, name) for tokens in (1, 150) for name in FORMATS])
+    def test_graph_replays_on_another_routing(self, choice):
+        case = Moe(choice[0], 2, 6, scales=FORMATS[choice[1]])
         tensors = arguments(case)
         replay = capture(lambda: ops.moe(**tensors))
         for seed, (case.skew, case.absent) in enumerate([(0, 0), (9, 0), (0, 1), (1, 0.7)]):

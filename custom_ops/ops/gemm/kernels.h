@@ -35,7 +35,7 @@ inline GemmFormat format_of(const GemmProblem& problem) {
   return problem.dtype == FDOPS_FLOAT8_E5M2 ? GemmFormat::kE5m2 : GemmFormat::kE4m3;
 }
 
-// A CTA's share of the output as wgmma sees it: rows come in blocks of 64, columns in steps of 16. The rows are tokens
+// A CTA's share of the output as wgmma sees it: rows come in blocks of 64, columns in steps of 8. The rows are tokens
 // and the columns are rows of the weight, unless the tile is swapped.
 struct GemmTile {
   int rows, columns;
@@ -45,9 +45,10 @@ struct GemmTile {
 };
 
 // Tuning files name them, so none may go.
-constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},   {64, 80},  {64, 96},   {128, 16},
-                                   {128, 32},  {128, 48},  {128, 64},  {128, 80},  {128, 96}, {128, 128}, {128, 144},
-                                   {128, 160}, {128, 176}, {128, 192}, {128, 208}, {256, 128}};
+constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},   {64, 80},   {64, 96},   {128, 16},
+                                   {128, 32},  {128, 48},  {128, 64},  {128, 80},  {128, 96},  {128, 112}, {128, 120},
+                                   {128, 128}, {128, 136}, {128, 144}, {128, 152}, {128, 160}, {128, 168}, {128, 176},
+                                   {128, 192}, {128, 208}, {256, 96},  {256, 112}, {256, 128}};
 
 // Block scales reach shared memory in a ring of batches. A batch has a row of scales for each of several parts of K.
 constexpr int kGemmScaleBatches = 2;
@@ -64,11 +65,15 @@ struct GemmKernel {
   bool grouped;
   // The warpgroups take whole tiles in turn, so that one multiplies while the other stores. Otherwise they share each.
   bool alternates = false;
+  // The tile's columns come from both halves of a group's weight, as grouped.h describes.
+  bool gated = false;
 
   // The rarer a format, the fewer its tiles, which keeps the build short.
   constexpr bool exists() const {
     const bool is_square = tile == GemmTile{128, 128};
     const bool is_coarse = tile.columns == 16 || tile.columns % 32 == 0;
+    if (gated)
+      return is_square && grouped && !swapped && !alternates && (format == GemmFormat::kBlocks || is_16_bit(format));
     if (alternates && (promotes(format) || tile.rows != 128 || tile.columns < 128 || tile.columns > 192)) return false;
     if (format == GemmFormat::kNarrowBlocks) {
       return swapped ? tile == GemmTile{128, 16} || tile == GemmTile{128, 64} : is_square;
@@ -78,6 +83,9 @@ struct GemmKernel {
       return swapped ? tile.rows == 128 && tile.columns <= 64 && is_coarse : is_square || tile == GemmTile{128, 192};
     }
     if (tile == GemmTile{128, 32}) return false;  // it is for groups
+    // These only fill gaps between the others' waves.
+    if (tile.columns % 16 != 0) return format == GemmFormat::kE4m3 && swapped;
+    if (tile.columns == 112 || tile == GemmTile{256, 96}) return format == GemmFormat::kE4m3;
     // Smaller tiles wait for memory, so fast_accum would gain them nothing.
     if (format == GemmFormat::kE4m3FastAccum) return tile.area() >= 128 * 128;
     if (format == GemmFormat::kBlocks) {
@@ -86,8 +94,17 @@ struct GemmKernel {
     return !is_16_bit(format) || is_coarse;
   }
 
+  constexpr int halves() const { return gated ? 2 : 1; }
+  constexpr int stage_bytes() const { return (tile.rows + halves() * tile.columns) * kGemmStepK; }
+  // For the output of a persistent CTA, a slab of each warpgroup at a time.
+  constexpr int staging_bytes() const {
+    return tile.warpgroups() * 64 * round_up(tile.columns, 16) * (gated && has_block_scales(format) ? 1 : 2);
+  }
+
   // Otherwise one kernel serves a tile whichever way it lies.
-  constexpr bool is_compiled_for_orientation() const { return grouped || has_block_scales(format); }
+  constexpr bool is_compiled_for_orientation() const {
+    return grouped || has_block_scales(format) || tile.columns % 16 != 0;
+  }
 
   // Small tiles leave registers for a second CTA.
   constexpr int most_ctas_per_sm() const {
@@ -96,17 +113,17 @@ struct GemmKernel {
 
   // Whether it has the epilogue of a CTA that takes tile after tile, and that of a CTA with one tile or a share of one.
   constexpr bool can_persist() const {
-    return grouped || (swapped ? tile.rows == 128 && tile.columns >= 80 : tile.columns >= 48);
+    return grouped || (swapped ? tile.rows >= 128 && tile.columns >= 80 : tile.columns >= 48);
   }
   constexpr bool can_split() const { return !alternates && (!grouped || tile.columns == 16); }
 
   // The columns in such a run. A tile starts at a multiple of it.
   constexpr int scale_span() const { return swapped ? 1 : std::gcd(tile.columns, widest_scale_span(format)); }
 
-  // The floats in a row of a batch: a scale for each of the tile's rows, then its columns'. The last four keep the
-  // copies into a batch free of bank conflicts.
+  // The floats in a row of a batch: a scale for each of the tile's rows, then its columns' in each half. The last four
+  // keep the copies into a batch free of bank conflicts.
   constexpr int column_scales() const { return tile.columns / scale_span(); }
-  constexpr int scale_pitch() const { return round_up(tile.rows + column_scales(), 32) + 4; }
+  constexpr int scale_pitch() const { return round_up(tile.rows + halves() * column_scales(), 32) + 4; }
 
   // Shared memory for barriers, scales and bias.
   constexpr int control_bytes() const {

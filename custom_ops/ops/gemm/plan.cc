@@ -50,27 +50,27 @@ double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int 
   const double steps = ceil_div<int64_t>(shape.k, kGemmStepK * plan.splits);
   const double on_chip = steps * std::max((tiles_per_sm + crowding) * work, rounds * waits);
 
-  // An operand costs more with each further cluster that reads it.
+  // The weights cost more with each further cluster that reads them.
   const double x_megabytes = 1e-6 * shape.m * shape.k, weight_megabytes = 1e-6 * shape.n * shape.k;
   const double memory = 0.292 * (x_megabytes + weight_megabytes) + 0.292e-6 * shape.m * shape.n;
-  const double rereads = 0.0782 * weight_megabytes * std::log2(std::min(layout.clusters_m, 8)) +
-                         0.141 * x_megabytes * std::log2(std::min(layout.clusters_n, 8));
+  const double rereads = 0.0464 * weight_megabytes * std::log2(std::min(layout.clusters_m, 8));
   const double loop = std::pow(std::pow(on_chip, 8) + std::pow(memory, 8), 1. / 8) + rereads;
 
   const double by_tma = (plan.tile.columns % 32 ? 0.076 : 0.0637) * area;
   const double by_partials =
       0.137 * area + 0.234e-3 * tokens * plan.tile_n() + (plan.swapped ? 0.142 : 0.195) * plan.splits;
-  const double start = (!paired ? 0.638 : tiles > sms ? 0.436 : 0) + (shares ? 0.514 : 0);
+  const double start = (!paired ? 0.638 : tiles > sms ? 0.436 : 0) + (shares ? 0.1 : 0);
   const double uneven = plan.splits == 3 ? 0.0521 * memory : 0;
   // CTAs that share loads wait for each other, which shows when they have few stages.
   const double lockstep = !shares ? 0 : paired ? 0.08 : plan.tile.rows == 256 ? 0.04 : 0;
+  const double late_loads = shares ? 0.222 * memory / layout.stages : 0;
   // With many tokens and several waves, every row that a CTA loads from L2 shows in the time, so sharing them pays.
   const double rows_loaded = tokens / plan.cluster_n + double(plan.tile_n()) / plan.cluster_m;
-  const double from_l2 = shape.m > 800 && tiles_per_sm > 1 ? 0.00019 * steps * tiles / sms * rows_loaded : 0;
-  // Not fitted: a swapped tile stores shorter rows, so it has to save work to be chosen.
-  const double short_rows = plan.swapped && layout.persistent ? 0.03 : 0;
+  const double from_l2 = shape.m > 800 && tiles_per_sm > 1 ? 0.00026 * steps * tiles / sms * rows_loaded : 0;
+  // A swapped tile stores shorter rows, so it has to save work to be chosen.
+  const double short_rows = plan.swapped && layout.persistent ? 0.016 : 0;
   const double epilogues = rounds * (layout.persistent ? by_tma : by_partials);
-  return start + (1 + lockstep + short_rows) * loop + from_l2 + uneven + epilogues;
+  return start + (1 + lockstep + short_rows) * loop + late_loads + from_l2 + uneven + epilogues;
 }
 
 }  // namespace
@@ -99,8 +99,8 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
 
   // A small tile gains a stage by staging its only output in them. A large one would just wait for its other warpgroup.
   const bool reuses_stages = !layout.persistent || (layout.clusters == units && kernel.most_ctas_per_sm() == 2);
-  const int stage_bytes = (plan.tile.rows + plan.tile.columns) * kGemmStepK;
-  const int staging_bytes = reuses_stages ? 0 : plan.tile.warpgroups() * 64 * plan.tile.columns * 2;
+  const int stage_bytes = kernel.stage_bytes();
+  const int staging_bytes = reuses_stages ? 0 : kernel.staging_bytes();
   const int budget = kSharedBytesPerSm / plan.ctas_per_sm - kReservedBytesPerCta - kernel.control_bytes();
   layout.stages = std::min((budget - staging_bytes) / stage_bytes, kGemmMaxStages);
   layout.partial_pitch = plan.tile_n() + (plan.swapped ? 4 : 8);  // no bank conflicts either way
@@ -135,6 +135,7 @@ bool can_run(const GemmPlan& plan, const GemmShape& shape) {
   if (!std::count(std::begin(kGemmTiles), std::end(kGemmTiles), plan.tile) || !kernel.exists()) return false;
   if (shape.must_swap && !plan.swapped) return false;
   if (!is_within(plan.cluster_m, 2) || !is_within(plan.cluster_n, 2)) return false;
+  if (plan.tile_m() % (8 * plan.cluster_n) != 0) return false;  // each CTA loads whole groups of eight rows
   return is_within(plan.splits, kGemmMaxCluster / (plan.cluster_m * plan.cluster_n)) &&
          plan.splits <= ceil_div<int64_t>(shape.k, kGemmStepK) &&
          is_within(plan.ctas_per_sm, kernel.most_ctas_per_sm());
@@ -189,10 +190,11 @@ GemmPlan choose_grouped_plan(const GemmShape& shape, int tile_m, int sms) {
     plan.splits = 1;
     return plan;
   }
-  // The wider tile loads a sixth less for each product, which is worth some padding.
+  // The wider tile loads a sixth less for each product, which is worth some padding, unless K is so short that the
+  // output sets the pace.
   GemmPlan plan{{128, 192}, false, 1, 1, 1, 1};
   const bool pads_too_much = round_up<int64_t>(shape.n, 192) * 10 > round_up<int64_t>(shape.n, 128) * 11;
-  if (pads_too_much || !shape.kernel(plan).exists()) plan.tile = {128, 128};
+  if (pads_too_much || shape.k < 8 * kGemmStepK || !shape.kernel(plan).exists()) plan.tile = {128, 128};
   if (ceil_div<int64_t>(shape.n, plan.tile_n()) % 2 == 0) plan.cluster_n = 2;
   return plan;
 }

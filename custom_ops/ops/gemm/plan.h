@@ -31,11 +31,13 @@ struct GemmShape {
   bool must_swap = false;   // the rows of a scale block are no multiple of widest_scale_span
   int row_tiles = 0;        // the most that a grouped GEMM may have; 0 if it is dense
   bool fast_accum = false;  // with kE4m3, wherever the tile has such a kernel
+  bool gated = false;       // as in GemmKernel. Then n counts one half.
 
   GemmKernel kernel(const GemmPlan& plan, bool alternates = false) const {
     GemmKernel kernel{GemmFormat::kE4m3FastAccum, plan.tile, plan.swapped, row_tiles > 0};
     if (!fast_accum || !kernel.exists()) kernel.format = format;
     kernel.alternates = alternates;
+    kernel.gated = gated;
     return kernel;
   }
 };
@@ -74,5 +76,8 @@ GemmPlan choose_gemm_plan(const GemmShape& shape, int sms);
 // For a grouped GEMM, the height of the row tiles if the largest groups have about `rows`, and then the plan.
 int choose_grouped_tile_m(const GemmShape& shape, int rows);
 GemmPlan choose_grouped_plan(const GemmShape& shape, int tile_m, int sms);
+
+// The only one for a gated GEMM.
+constexpr GemmPlan kGatedPlan{{128, 128}, false, 1, 1, 1, 1};
 
 }  // namespace fdops

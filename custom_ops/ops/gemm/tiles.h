@@ -34,6 +34,8 @@ struct RowTiles {
   // Whether these and the weights were written before the previous kernel let this one start. If so, the weights are
   // on their way while that kernel still runs.
   bool ready_early;
+  // Optional: for each row, the row of x that it reads, within 4 GiB. Its scales are its own all the same.
+  const int* x_rows;
 };
 
 struct Tile {

@@ -49,7 +49,9 @@ __device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& st
       const int column = first + i / 2 * 8 + lane % 4 * 2;
       const float2 scale = *reinterpret_cast<const float2*>(by_column + column);
       const float* sum = sums + first / 2 + 2 * i;
-      if constexpr (!kHasFactors) {
+      if (first + i / 2 * 8 >= kColumns) {
+        pairs[i] = 0;  // staged, but not stored
+      } else if constexpr (!kHasFactors) {
         pairs[i] = round_pair(kFloat16, sum[0], sum[1]);
       } else if constexpr (kSwapped) {
         pairs[i] = round_pair(kFloat16, scale_and_add(sum[0], scale.x, row_scales[i % 2], row_biases[i % 2]),
@@ -136,7 +138,7 @@ __device__ __forceinline__ void stage_and_store(const Arguments& args, const typ
 template <typename C>
 __device__ __forceinline__ void store_either_way(const Arguments& args, const typename C::Sums& sums,
                                                  typename C::Shared& shared, uint8_t* memory, int warp, int warp_row) {
-  uint8_t* staging = memory + args.schedule.staging_offset + warp * 16 * C::kColumns * 2;
+  uint8_t* staging = memory + args.schedule.staging_offset + warp * 16 * round_up(C::kColumns, 16) * 2;
   if (C::kPersistsSwapped && C::is_swapped(args.schedule)) {
     stage_and_store<C, true>(args, sums, shared, staging, warp_row);
   } else if constexpr (C::kPersistsPlain) {
@@ -146,7 +148,10 @@ __device__ __forceinline__ void store_either_way(const Arguments& args, const ty
 
 // Writes a warp's 16 rows into the CTA's partial sums, which are float32 [token, weight row] whichever way the tile
 // lies.
-template <int kCount>
+//
+// With kFlips, the two weight rows of each pair change places. A store of two floats ties the first to an even
+// register, where wgmma's first is too. Promotion would then add registers of the same bank, at half the speed.
+template <bool kFlips, int kCount>
 __device__ __forceinline__ void write_partials(const float (&sums)[kCount], bool swapped, float* partials, int pitch,
                                                int first_row) {
   const int lane = threadIdx.x % 32;
@@ -154,12 +159,14 @@ __device__ __forceinline__ void write_partials(const float (&sums)[kCount], bool
   const int column = lane % 4 * 2;
   if (swapped) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) partials[(column + i / 4 * 8 + i % 2) * pitch + row + i / 2 % 2 * 8] = sums[i];
+    for (int i = 0; i < kCount; ++i) {
+      partials[(column + i / 4 * 8 + i % 2) * pitch + (row ^ kFlips) + i / 2 % 2 * 8] = sums[i];
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       float* to = partials + (row + i / 2 % 2 * 8) * pitch + column + i / 4 * 8;
-      *reinterpret_cast<float2*>(to) = {sums[i], sums[i + 1]};
+      *reinterpret_cast<float2*>(to) = {sums[i + kFlips], sums[i + !kFlips]};
     }
   }
 }
@@ -235,7 +242,8 @@ __device__ __forceinline__ void reduce_and_store(const Arguments& args, const Pl
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float4& sum = sums[i % kBatch];
-        sum = {sum.x + parts[i].x, sum.y + parts[i].y, sum.z + parts[i].z, sum.w + parts[i].w};
+        const float4 part = C::kPromotes ? float4{parts[i].y, parts[i].x, parts[i].w, parts[i].z} : parts[i];
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
     }
 #pragma unroll
@@ -260,7 +268,7 @@ __device__ __forceinline__ void add_up_and_store(const Arguments& args, const Pl
   auto* partials = reinterpret_cast<float*>(memory);
 #pragma unroll
   for (int slab = 0; slab < C::kSlabs; ++slab) {
-    write_partials(sums[slab], C::is_swapped(s), partials, s.partial_pitch, warp_row + 64 * slab);
+    write_partials<C::kPromotes>(sums[slab], C::is_swapped(s), partials, s.partial_pitch, warp_row + 64 * slab);
   }
   constexpr int kBatch = C::kColumns <= 32 ? 1 : C::kColumns <= 48 ? 2 : 4;
   const Factors factors(shared.factors, s.tiles.m.tile, s.tiles.n.tile);

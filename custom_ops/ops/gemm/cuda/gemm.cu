@@ -91,7 +91,26 @@ void grouped_gemm(const GemmProblem& problem, const RowTiles& row_tiles, const C
 #ifdef FDOPS_WITH_SM90
   GemmShape shape = gemm_shape(problem);
   shape.row_tiles = row_tiles.capacity;
-  gemm_sm90(problem, row_tiles, gaps, shape, choose_grouped_plan(shape, row_tiles.tile_m, context.card.sms), context);
+  GemmPlan plan = choose_grouped_plan(shape, row_tiles.tile_m, context.card.sms);
+  if (row_tiles.x_rows) plan.cluster_n = 1;  // only TMA can copy for two CTAs
+  gemm_sm90(problem, row_tiles, gaps, shape, plan, context);
+#endif
+}
+
+bool has_gated_gemm(const GemmProblem& problem, int tile_m, const Context& context) {
+  GemmShape shape = gemm_shape(problem);
+  shape.gated = true;
+  shape.row_tiles = 1;
+  const bool fills_tiles = tile_m == kGatedPlan.tile_m() && problem.n % kGatedPlan.tile_n() == 0;
+  return runs_on_sm90(problem, context) && fills_tiles && can_run(kGatedPlan, shape);
+}
+
+void gated_gemm(const GemmProblem& problem, const RowTiles& row_tiles, float* out_scales, const Context& context) {
+#ifdef FDOPS_WITH_SM90
+  GemmShape shape = gemm_shape(problem);
+  shape.gated = true;
+  shape.row_tiles = row_tiles.capacity;
+  gemm_sm90(problem, row_tiles, {}, shape, kGatedPlan, context, problem.scale_block ? out_scales : nullptr);
 #endif
 }
 

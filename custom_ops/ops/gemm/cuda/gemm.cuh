@@ -17,7 +17,7 @@ void gemm_sm80(const GemmProblem& problem, const RowTiles& row_tiles, OutputGaps
 
 // k must be positive.
 void gemm_sm90(const GemmProblem& problem, const RowTiles& row_tiles, OutputGaps gaps, const GemmShape& shape,
-               const GemmPlan& plan, const Context& context);
+               const GemmPlan& plan, const Context& context, float* out_scales = nullptr);
 
 // Finds an element of an output that may have gaps.
 struct OutputLayout {
@@ -33,14 +33,15 @@ struct OutputLayout {
 
 // Finds a problem's block scales. A row past the end of its matrix gets the last row's.
 struct BlockScales {
-  explicit BlockScales(const GemmProblem& problem)
+  // A group's weight has `rows` rows.
+  BlockScales(const GemmProblem& problem, int64_t rows)
       : x(problem.x_scale.data),
         weight(problem.weight_scale.data),
-        block_rows(clamped<int64_t>(problem.scale_block.rows, 1, problem.n)),
+        block_rows(clamped<int64_t>(problem.scale_block.rows, 1, rows)),
         column_shift(ceil_log2(larger(problem.scale_block.columns, 1))),
         columns(ceil_div<int64_t>(problem.k, 1 << column_shift)),
-        rows_per_group(ceil_div<int64_t>(problem.n, block_rows.value)),
-        last_n(problem.n - 1) {}
+        rows_per_group(ceil_div<int64_t>(rows, block_rows.value)),
+        last_n(rows - 1) {}
 
   __device__ const float* of_x(const Tile& tile, int row) const {
     return x + int64_t{min(tile.m + row, tile.end_m - 1)} * columns;

@@ -30,7 +30,8 @@ struct Arguments {
   OutputLayout out;
   int64_t row_bytes;
   int splits;
-  float* partials;  // [splits, m, n], if there are several
+  float* partials;    // [splits, m, n], if there are several
+  const int* x_rows;  // as in RowTiles
 };
 
 template <GemmFormat kFormat, int kTokens>
@@ -145,10 +146,11 @@ __device__ __forceinline__ void multiply_stage(float (&sums)[2][C::kTileM / 8][4
   }
 }
 
-// Starts to copy one step of K. Bytes past the last row or past a row's end become zero.
+// Starts to copy one step of K. Bytes past the last row or past a row's end become zero. `sources` is null, or
+// says which row of the matrix each row is.
 template <int kRows>
 __device__ __forceinline__ void load_rows(uint4* to, const Matrix& matrix, int64_t first_row, int64_t end_row,
-                                          int64_t first_k, int64_t row_bytes) {
+                                          int64_t first_k, int64_t row_bytes, const int* sources = nullptr) {
   const int64_t column = first_k + threadIdx.x % kChunks * 16;
   const int bytes_in_row = max(min(row_bytes - column, int64_t{16}), int64_t{0});
 #pragma unroll
@@ -157,7 +159,7 @@ __device__ __forceinline__ void load_rows(uint4* to, const Matrix& matrix, int64
     if (kRows * kChunks < kThreads && chunk >= kRows * kChunks) break;
     const int64_t row = first_row + chunk / kChunks;
     const int bytes = row < end_row ? bytes_in_row : 0;
-    const uint8_t* from = matrix.data + (bytes ? row * matrix.row_stride + column : 0);
+    const uint8_t* from = matrix.data + (bytes ? (sources ? sources[row] : row) * matrix.row_stride + column : 0);
     const uint32_t address = shared_address(to + chunk);
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes)
                  : "memory");
@@ -195,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const Arguments args)
       const int64_t first_k = (first_step + step) * kStepK;
       load_rows<kTileN>(stage.weights, problem.weight, group_row + tile.n, group_row + problem.n, first_k,
                         args.row_bytes);
-      load_rows<C::kTileM>(stage.tokens, problem.x, tile.m, tile.end_m, first_k, args.row_bytes);
+      load_rows<C::kTileM>(stage.tokens, problem.x, tile.m, tile.end_m, first_k, args.row_bytes, args.x_rows);
       if constexpr (C::kBlockScales) {
         const BlockScales& from = args.block_scales;
 #pragma unroll
@@ -297,11 +299,12 @@ void gemm_sm80(const GemmProblem& problem, const RowTiles& row_tiles, OutputGaps
   const int splits = grouped ? 1 : count_splits(problem, context);
   const Arguments args{problem,
                        tiles,
-                       BlockScales(problem),
+                       BlockScales(problem, problem.n),
                        OutputLayout(problem, gaps),
                        row_bytes(problem),
                        splits,
-                       static_cast<float*>(scratch)};
+                       static_cast<float*>(scratch),
+                       row_tiles.x_rows};
 
   const auto kernel = tile_m == 16 ? choose_kernel<16>(format_of(problem)) : choose_kernel<64>(format_of(problem));
   launch(kernel, {dim3(tiles_m * tiles_n, splits), kThreads}, context, args);

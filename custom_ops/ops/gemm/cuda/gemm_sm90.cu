@@ -46,6 +46,7 @@ Schedule make_schedule(const GemmProblem& problem, const RowTiles& row_tiles, co
   s.persistent = layout.persistent;
   s.quads_aligned = problem.n % 4 == 0 && is_aligned(problem.out, 4 * element_bytes(problem.out_dtype));
   s.ready_early = row_tiles.ready_early;
+  s.x_rows = row_tiles.x_rows;
   return s;
 }
 
@@ -53,28 +54,31 @@ Schedule make_schedule(const GemmProblem& problem, const RowTiles& row_tiles, co
 }  // namespace gemm90
 
 void gemm_sm90(const GemmProblem& problem, const RowTiles& row_tiles, OutputGaps gaps, const GemmShape& shape,
-               const GemmPlan& plan, const Context& context) {
+               const GemmPlan& plan, const Context& context, float* out_scales) {
   using namespace gemm90;
   using Hint = cute::TMA::CacheHintSm90;
   const GemmLayout layout = lay_out(plan, shape, context.card.sms);
   const GemmKernel kernel = shape.kernel(plan, layout.alternates);
   Arguments args{make_schedule(problem, row_tiles, shape, plan, layout),
-                 BlockScales(problem),
+                 BlockScales(problem, kernel.halves() * problem.n),
                  problem,
                  {},
-                 OutputLayout(problem, gaps)};
+                 OutputLayout(problem, gaps),
+                 out_scales};
+  if (out_scales) args.grouped_out.pitch /= 2;  // it counts 16 bits
   for (const bool is_x : {false, true}) {
     const int rows = is_x ? problem.m : problem.n;
+    const int halves = is_x ? 1 : kernel.halves();
     const int groups = kernel.grouped && !is_x ? row_tiles.groups : 1;
     const int tile_rows = is_x ? plan.tile_m() : plan.tile_n();
     const int sharers = is_x ? plan.cluster_n : plan.cluster_m;
     // An operand with fewer rows than a tile loads only those. What the other rows hold reaches no output.
     const int box_rows = sharers > 1 ? tile_rows / sharers : std::min(rows, tile_rows);
-    args.operands[is_x] = operand_map(is_x ? problem.x : problem.weight, groups * rows, shape.k, box_rows);
+    args.operands[is_x] = operand_map(is_x ? problem.x : problem.weight, groups * halves * rows, shape.k, box_rows);
     Feed& feed = args.feeds[is_x];
     feed.cache_hint = uint64_t(!is_x && layout.streams_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     feed.offset = is_x == plan.swapped ? plan.tile.rows * kGemmStepK : 0;
-    feed.bytes = box_rows * sharers * kGemmStepK;
+    feed.bytes = halves * box_rows * sharers * kGemmStepK;
     feed.slice_rows = sharers > 1 ? box_rows : 0;
     feed.prefetch_steps = layout.prefetch_steps;
   }

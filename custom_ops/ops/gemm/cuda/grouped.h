@@ -24,4 +24,10 @@ struct OutputGaps {
 
 void grouped_gemm(const GemmProblem& problem, const RowTiles& row_tiles, const Context& context, OutputGaps gaps = {});
 
+// A gated GEMM has a weight of [2 * n, k] for each group, gate's rows first, and gives silu(gate) * up. Both are first
+// rounded to out_dtype. With block scales the output is e4m3, and `out_scales` gets a scale for each 128 columns of a
+// row.
+bool has_gated_gemm(const GemmProblem& problem, int tile_m, const Context& context);
+void gated_gemm(const GemmProblem& problem, const RowTiles& row_tiles, float* out_scales, const Context& context);
+
 }  // namespace fdops::cuda

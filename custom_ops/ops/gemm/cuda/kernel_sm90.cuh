@@ -1,6 +1,6 @@
 // The GEMM for Hopper: out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n], where FP8 operands count times their scales.
 //
-// A CTA computes the tiles that ops/gemm/tiles.h gives it. Two warps stream the operands by TMA through a ring of
+// A CTA computes the tiles that ops/gemm/tiles.h gives it. Two warps stream the operands through a ring of
 // stages, two fetch scales and bias, and one or two warpgroups multiply. wgmma's own FP8 sums keep only about 14 bits,
 // so unless the caller asks for fast_accum each 128 of K starts from zero and is added to float32 registers. That is
 // also where block scales multiply in. Scales of whole rows wait for the epilogue.
@@ -11,7 +11,7 @@
 
 #include <array>
 
-#include "ops/gemm/cuda/epilogue_sm90.cuh"
+#include "ops/gemm/cuda/gated_sm90.cuh"
 #include "ops/gemm/cuda/main_loop_sm90.cuh"
 #include "ops/gemm/cuda/producers_sm90.cuh"
 
@@ -21,7 +21,7 @@ template <typename C>
 __device__ __forceinline__ void consume(const Arguments& args, const Place& place, int units, uint8_t* memory,
                                         typename C::Shared& shared, int warp) {
   const Schedule& s = args.schedule;
-  const int warpgroup_row = warp / 4 * 64 * C::kSlabs;
+  const int warpgroup_row = warp / 4 * C::kRows / (C::kConsumers / 128);
   const int warp_row = warpgroup_row + warp % 4 * 16;
   const uint64_t rows = wgmma_descriptor(memory + warpgroup_row * kGemmStepK);
   const uint64_t columns = wgmma_descriptor(memory + C::kRows * kGemmStepK);
@@ -40,7 +40,11 @@ __device__ __forceinline__ void consume(const Arguments& args, const Place& plac
         break;
       }
     }
-    store_either_way<C>(args, sums, shared, memory, warp, warp_row);
+    if constexpr (C::kGated) {
+      gate_and_store<C>(args, sums, shared.tile, memory, warp, warp_row);
+    } else {
+      store_either_way<C>(args, sums, shared, memory, warp, warp_row);
+    }
     unit += gridDim.x;
     if (unit >= units) break;
     shared.factors_empty.arrive();
@@ -91,7 +95,7 @@ __device__ __forceinline__ void set_up(const Arguments& args, const Place& place
                                        int warp) {
   if (warp == 0 && cute::elect_one_sync()) {
 #pragma unroll
-    for (int i = 0; i < kGemmMaxStages; ++i) shared.full[i].init(2);
+    for (int i = 0; i < kGemmMaxStages; ++i) shared.full[i].init(C::kGrouped && args.schedule.x_rows ? 1 + 32 : 2);
     shared.factors_full.init(kFactorLoaders);
   } else if (warp == 1 && cute::elect_one_sync()) {
 #pragma unroll
@@ -153,6 +157,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
     if (producer >= 2) {
       if (!C::kGrouped && s.persistent) cute::prefetch_tma_descriptor(&args.out);
       load_scales_and_bias<C>(args, place, tile, units, shared);
+    } else if (C::kGrouped && producer == 1 && s.x_rows) {
+      gather_x<C>(args, place, tile, units, memory, shared);
     } else if (cute::elect_one_sync()) {
       if (!C::kGrouped && producer == 0) prefetch_weights(args, place, tile);
       load_operand<C>(args, place, tile, units, producer == 1, memory, shared);
@@ -162,14 +168,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
 
 using Kernel = void (*)(Arguments);
 
-// A format's kernels are numbered by tile, then by a bit each for swapped, grouped and alternating.
+// A format's kernels are numbered by tile, then by a bit each for gated, swapped, grouped and alternating.
 template <GemmFormat kFormat, int kNumber>
 Kernel numbered_kernel() {
-  constexpr int kTile = kNumber / 8;
-  constexpr GemmKernel kKernel{kFormat, kGemmTiles[kTile], (kNumber & 4) != 0, (kNumber & 2) != 0, (kNumber & 1) != 0};
+  constexpr int kTile = kNumber / 16;
+  constexpr auto has = [](int bit) { return (kNumber & bit) != 0; };
+  constexpr GemmKernel kKernel{kFormat, kGemmTiles[kTile], has(4), has(2), has(1), has(8)};
   if constexpr (kKernel.exists()) {
     constexpr bool kSwapped = kKernel.swapped && kKernel.is_compiled_for_orientation();
-    return gemm_kernel<Config<kFormat, kTile, kSwapped, kKernel.grouped, kKernel.alternates>>;
+    return gemm_kernel<Config<kFormat, kTile, kSwapped, kKernel.grouped, kKernel.alternates, kKernel.gated>>;
   } else {
     return nullptr;
   }
@@ -185,8 +192,8 @@ Kernel numbered_kernel(int number, std::integer_sequence<int, kNumbers...>) {
 template <GemmFormat kFormat>
 Kernel find_kernel(const GemmKernel& kernel) {
   const int tile = std::find(std::begin(kGemmTiles), std::end(kGemmTiles), kernel.tile) - std::begin(kGemmTiles);
-  return numbered_kernel<kFormat>(8 * tile + 4 * kernel.swapped + 2 * kernel.grouped + kernel.alternates,
-                                  std::make_integer_sequence<int, 8 * std::size(kGemmTiles)>());
+  const int bits = 8 * kernel.gated + 4 * kernel.swapped + 2 * kernel.grouped + kernel.alternates;
+  return numbered_kernel<kFormat>(16 * tile + bits, std::make_integer_sequence<int, 16 * std::size(kGemmTiles)>());
 }
 
 Kernel find_block_scaled_kernel(const GemmKernel& kernel);

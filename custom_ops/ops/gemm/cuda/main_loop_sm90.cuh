@@ -1,7 +1,7 @@
 // The main loop of the Hopper GEMM, for every format: a warpgroup multiplies its slabs of 64 rows, a stage at a time.
 //
 // A warp holds 16 rows of each slab. sums[4 j + i] of a lane is at row lane / 4 + 8 (i / 2) of those and column
-// 8 j + 2 (lane % 4) + i % 2.
+// 8 j + 2 (lane % 4) + i % 2. A gated tile's two slabs have the same rows: one has gate's columns, and one has up's.
 #pragma once
 
 #include "backends/cuda/vectors.cuh"
@@ -37,13 +37,14 @@ struct PartScales {
   Vector<float, kWidth> columns[kCount / kWidth];
 
   // `all` is a row of a batch.
-  __device__ __forceinline__ void load(const float* all, int first_row) {
+  __device__ __forceinline__ void load(const float* all, int first_row, int first_column) {
     const int lane = threadIdx.x % 32;
     rows[0] = all[first_row + lane / 4];
     rows[1] = all[first_row + lane / 4 + 8];
+    const float* by_column = all + C::kRows + first_column / C::kScaleSpan;
 #pragma unroll
     for (int i = 0; i < kCount / kWidth; ++i) {
-      columns[i] = load_vector<kWidth>(all + C::kRows + (C::kSwapped ? 8 * i + lane % 4 * 2 : kWidth * i));
+      columns[i] = load_vector<kWidth>(by_column + (C::kSwapped ? 8 * i + lane % 4 * 2 : kWidth * i));
     }
   }
 
@@ -95,12 +96,18 @@ __device__ __forceinline__ void multiply_tile(typename C::Sums& sums, const Sche
       const int part = turn / C::kSlabs;
       const int slab = turn % C::kSlabs;
       const bool ends_stage = turn == kParts * C::kSlabs - 1;
-      const int k_offset = part * C::kPartBytes / 16;  // descriptors count 16 bytes
+      const int slab_row = C::kGated ? 0 : 64 * slab;
+      const int slab_column = C::kGated ? C::kColumns * slab : 0;
+      const int k = part * C::kPartBytes;
       PartScales<C> scales;
-      if constexpr (C::kBlockScales) scales.load(step_scales + part * C::kScalePitch, first_row + 64 * slab);
+      if constexpr (C::kBlockScales) {
+        scales.load(step_scales + part * C::kScalePitch, first_row + slab_row, slab_column);
+      }
       float partial[C::kColumns / 2];
+      // Descriptors count 16 bytes.
       multiply_part<C>(C::kPromotes ? partial : sums[slab], !C::kPromotes && step > 0,
-                       stage_rows + slab * 64 * kGemmStepK / 16 + k_offset, stage_columns + k_offset);
+                       stage_rows + (slab_row * kGemmStepK + k) / 16,
+                       stage_columns + (slab_column * kGemmStepK + k) / 16);
       if (ends_stage) {
         cursor.advance(s.stages);
         look_ahead();
@@ -125,14 +132,17 @@ __device__ __forceinline__ void multiply_tile(typename C::Sums& sums, const Sche
     }
   };
 
-  // The tensor cores wait for every instruction between two steps, so batches have a loop of their own.
+  // The tensor cores wait for every instruction between two steps, so a batch is unrolled.
   if constexpr (C::kBlockScales) {
 #pragma unroll 1
     for (int left = place.steps; left > 0; left -= kStepsPerBatch) {
       shared.scales_full[batch.stage].wait(batch.phase);
       const int steps = min(left, kStepsPerBatch);
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step) multiply_step(step, shared.scales[batch.stage][step * kParts]);
+#pragma unroll
+      for (int step = 0; step < kStepsPerBatch; ++step) {
+        multiply_step(step, shared.scales[batch.stage][step * kParts]);
+        if (step + 1 == steps) break;
+      }
       shared.scales_empty[batch.stage].arrive();
       batch.advance(kGemmScaleBatches);
     }

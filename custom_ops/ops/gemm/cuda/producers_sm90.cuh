@@ -19,6 +19,13 @@ __device__ __forceinline__ void prefetch_weights(const Arguments& args, const Pl
   }
 }
 
+// A release that reaches a CTA after it has ended is a fault, and no cluster barrier waits for one on its way.
+template <typename C>
+__device__ __forceinline__ void await_last_releases(const Schedule& s, typename C::Shared& shared, Cursor cursor) {
+#pragma unroll 1
+  for (int i = 0; i < s.stages; ++i, cursor.advance(s.stages)) shared.empty[cursor.stage].wait(cursor.phase ^ 1);
+}
+
 // One thread's job. With few tokens its loop sets the pace, so it holds nothing that can be worked out before.
 template <typename C>
 __device__ __forceinline__ void load_operand(const Arguments& args, const Place& place, const Tile& first_tile,
@@ -29,6 +36,7 @@ __device__ __forceinline__ void load_operand(const Arguments& args, const Place&
   const int slice_row = (is_x ? place.n : place.m) * feed.slice_rows;
   const uint16_t mask = 1 << blockIdx.y | 1 << (blockIdx.y ^ (is_x ? 1 << s.tiles.m.shift : 1));
   uint8_t* const slice = stages + feed.offset + slice_row * kGemmStepK;
+  const int n = args.problem.n;
   const int first_k = place.first_step * kGemmStepK;
   const int end_k = first_k + place.steps * kGemmStepK;
 
@@ -36,7 +44,7 @@ __device__ __forceinline__ void load_operand(const Arguments& args, const Place&
   if (is_x || !C::kGrouped) wait_for_previous_kernel();
   Cursor cursor;
   for_each_tile<C>(s, place, first_tile, units, [&](const Tile& tile, bool is_last) {
-    const int row = (is_x ? tile.m : tile.group * int(args.problem.n) + tile.n) + slice_row;
+    const int row = (is_x ? tile.m : tile.group * C::kHalves * n + tile.n) + slice_row;
     // Timed so that the next kernel's prefetch keeps memory busy while this one drains.
     const int release_k = is_last ? end_k - (s.early_steps + 1) * kGemmStepK : end_k;
 #pragma unroll 1
@@ -49,23 +57,83 @@ __device__ __forceinline__ void load_operand(const Arguments& args, const Place&
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full, mask, feed.cache_hint, to, k, row);
       } else {
         cute::SM90_TMA_LOAD_2D::copy(map, full, feed.cache_hint, to, k, row);
+        if (C::kGated && !is_x) {
+          cute::SM90_TMA_LOAD_2D::copy(map, full, feed.cache_hint, to + C::kColumns * kGemmStepK, k, row + n);
+        }
       }
       if (k >= release_k) let_next_kernel_start();
     }
   });
-  // A release that reaches a CTA after it has ended is a fault, and no cluster barrier waits for one on its way.
+  if (is_x) await_last_releases<C>(s, shared, cursor);
+}
+
+// One warp's job, where the rows of x lie apart, which TMA cannot take. Each group of eight lanes copies every fourth
+// row. The barrier hears of the copies only once they are in shared memory, so wgmma needs no fence to see them.
+template <typename C>
+__device__ __forceinline__ void gather_x(const Arguments& args, const Place& place, const Tile& first_tile, int units,
+                                         uint8_t* stages, typename C::Shared& shared) {
+  constexpr int kTokens = C::kSwapped ? C::kColumns : C::kRows;
+  const Schedule& s = args.schedule;
+  const int group = threadIdx.x % 32 / 8;
+  const int chunk = threadIdx.x % 8;
+  const uint32_t row_bytes = args.problem.x.row_stride;
+  const uint32_t first_stage = shared_address(stages + args.feeds[1].offset) + swizzled<128>(group, chunk);
+
+  wait_for_previous_kernel();
+  Cursor cursor;
+  for_each_tile<C>(s, place, first_tile, units, [&](const Tile& tile, bool) {
+    const int rows_left = tile.end_m - tile.m - group;
+    uint32_t sources[ceil_div(kTokens, 32)];  // in bytes; a lane keeps every eighth of its group's
+#pragma unroll
+    for (int row = 0; row < kTokens; row += 32) {
+      sources[row / 32] = row + 4 * chunk < rows_left ? s.x_rows[tile.m + group + row + 4 * chunk] * row_bytes : 0;
+    }
+
 #pragma unroll 1
-  for (int i = 0; is_x && i < s.stages; ++i, cursor.advance(s.stages)) {
-    shared.empty[cursor.stage].wait(cursor.phase ^ 1);
+    for (int step = place.first_step; step < place.first_step + place.steps; ++step, cursor.advance(s.stages)) {
+      const uint32_t k = step * kGemmStepK + 16 * chunk;
+      const uint8_t* from = args.problem.x.data + (k < row_bytes ? k : 0);
+      uint32_t to[2];  // of rows 0 and 4
+      to[0] = first_stage + cursor.stage * C::kStageBytes;
+      to[1] = (to[0] ^ 4 * 16) + 4 * 128;
+      // Else each copy would work these out again.
+      asm volatile("" : "+l"(from), "+r"(to[0]), "+r"(to[1]));
+      shared.empty[cursor.stage].wait(cursor.phase ^ 1);
+#pragma unroll
+      for (int row = 0; row < kTokens; row += 4) {
+        const uint32_t source = __shfl_sync(kAllLanes, sources[row / 32], row % 32 / 4, 8);
+        if (row < rows_left) copy_async<16>(to[row / 4 % 2] + row / 8 * 1024, from + source, k < row_bytes);
+      }
+      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.full[cursor.stage]));
+    }
+  });
+  await_last_releases<C>(s, shared, cursor);
+}
+
+// Starts to copy every kStride-th token's scale at k, from `first` on. There are many, and each instruction spent on
+// them is taken from a warp that promotes. What the places of rows past the end hold reaches no output.
+template <int kTokens, int kStride>
+__device__ __forceinline__ void copy_x_scales(const BlockScales& scales, float* to, const Tile& tile, int first,
+                                              int k) {
+  const int column = k >> scales.column_shift;
+  const int rows_left = tile.end_m - tile.m - first;
+  const float* from = scales.x + int64_t{tile.m + first} * scales.columns + min(column, scales.columns - 1);
+  uint32_t address = shared_address(to + first);
+  compute_now(address);
+#pragma unroll
+  for (int row = 0; row < kTokens; row += kStride, from += kStride * scales.columns) {
+    asm volatile("" : "+l"(from));
+    if (row < rows_left) copy_async<4>(address + 4 * row, from, column < scales.columns);
   }
 }
 
 // Starts to copy a tile's block scales, a batch at a time. Neighbouring threads read along a row of scales, and the
 // batch receives them transposed, so callers need not transpose or pad them as TMA would have it.
 template <typename C>
-__device__ __forceinline__ void load_block_scales(const BlockScales& scales, const Place& place, const Tile& tile,
+__device__ __forceinline__ void load_block_scales(const Arguments& args, const Place& place, const Tile& tile,
                                                   typename C::Shared& shared, Cursor& cursor) {
   constexpr int kStride = kFactorLoaders / kGemmBatchParts;
+  const BlockScales& scales = args.block_scales;
   const int part = threadIdx.x % kGemmBatchParts;
   const int first = threadIdx.x % kFactorLoaders / kGemmBatchParts;
   const int end_k = (place.first_step + place.steps) * kGemmStepK;
@@ -73,13 +141,13 @@ __device__ __forceinline__ void load_block_scales(const BlockScales& scales, con
     float* to = shared.scales[cursor.stage][part];
     const int k = batch_k + part * C::kPartBytes;
     shared.scales_empty[cursor.stage].wait(cursor.phase ^ 1);
+    copy_x_scales<C::kSwapped ? C::kColumns : C::kRows, kStride>(scales, to + (C::kSwapped ? C::kRows : 0), tile, first,
+                                                                 k);
+    constexpr int kWeightScales = C::kSwapped ? C::kRows : C::kColumnScales;
 #pragma unroll 4
-    for (int i = first; i < C::kRows; i += kStride) {
-      scales.copy(to + i, C::kSwapped ? scales.of_weight(tile, i) : scales.of_x(tile, i), k);
-    }
-#pragma unroll 2
-    for (int i = first; i < C::kColumnScales; i += kStride) {
-      scales.copy(to + C::kRows + i, C::kSwapped ? scales.of_x(tile, i) : scales.of_weight(tile, i * C::kScaleSpan), k);
+    for (int i = first; i < C::kHalves * kWeightScales; i += kStride) {
+      const int row = C::kGated ? i * int(args.problem.n) : i * C::kScaleSpan;
+      scales.copy(to + (C::kSwapped ? 0 : C::kRows) + i, scales.of_weight(tile, row), k);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.scales_full[cursor.stage]));
     cursor.advance(kGemmScaleBatches);
@@ -129,7 +197,7 @@ __device__ __forceinline__ void load_scales_and_bias(const Arguments& args, cons
   uint32_t phase = 1;
   wait_for_previous_kernel();
   for_each_tile<C>(args.schedule, place, first_tile, units, [&](const Tile& tile, bool) {
-    if constexpr (C::kBlockScales) load_block_scales<C>(args.block_scales, place, tile, shared, batch);
+    if constexpr (C::kBlockScales) load_block_scales<C>(args, place, tile, shared, batch);
     load_factors<C>(args, tile, shared, phase);
     phase ^= 1;
   });

@@ -30,7 +30,8 @@ struct Schedule {
   int partial_pitch, tokens_per_split;
   bool swapped, persistent;
   bool quads_aligned;  // four outputs from any multiple of four on are in one row and can be stored at once
-  bool ready_early;    // as in RowTiles
+  bool ready_early;    // this and the next as in RowTiles
+  const int* x_rows;
 };
 
 struct Arguments {
@@ -39,31 +40,34 @@ struct Arguments {
   GemmProblem problem;
   Feed feeds[2];  // the weights', then x's
   OutputLayout grouped_out;
+  float* out_scales;  // of a gated GEMM with block scales
   CUtensorMap operands[2], out;
 };
 
 // A GemmKernel as constants. Where one kernel serves both orientations, kIsSwapped is false and the schedule decides.
-template <GemmFormat kFormat, int kTile, bool kIsSwapped, bool kIsGrouped, bool kInTurns>
+template <GemmFormat kFormat, int kTile, bool kIsSwapped, bool kIsGrouped, bool kInTurns, bool kIsGated>
 struct Config {
   static constexpr GemmKernel kernel(bool swapped = kIsSwapped) {
-    return {kFormat, kGemmTiles[kTile], swapped, kIsGrouped, kInTurns};
+    return {kFormat, kGemmTiles[kTile], swapped, kIsGrouped, kInTurns, kIsGated};
   }
   static constexpr bool kSwapped = kIsSwapped;
   static constexpr bool kGrouped = kIsGrouped;
   static constexpr bool kAlternates = kInTurns;
+  static constexpr bool kGated = kIsGated;
   static constexpr bool kEitherWay = !kernel().is_compiled_for_orientation();
   static constexpr bool kPersistsPlain = !kSwapped && kernel(false).can_persist();
   static constexpr bool kPersistsSwapped = (kSwapped || kEitherWay) && kernel(true).can_persist();
   static constexpr bool kSplits = kernel().can_split();
 
+  static constexpr int kHalves = kernel().halves();
   static constexpr int kRows = kernel().tile.rows;
   static constexpr int kColumns = kernel().tile.columns;
   static constexpr int kConsumers = 128 * kernel().tile.warpgroups();
   static constexpr int kThreads = kConsumers + 128;
   static constexpr int kCtasPerSm = kernel().most_ctas_per_sm();
   static constexpr int kTileThreads = kAlternates ? 128 : kConsumers;
-  static constexpr int kSlabs = kRows * 2 / kTileThreads;  // of 64 rows, for each warpgroup
-  static constexpr int kStageBytes = (kRows + kColumns) * kGemmStepK;
+  static constexpr int kSlabs = kHalves * kRows * 2 / kTileThreads;  // of 64 rows, for each warpgroup
+  static constexpr int kStageBytes = kernel().stage_bytes();
   // Consumers that need more than an even share of the registers take them from the producers.
   static constexpr int kRegisters = kRows * kColumns >= 128 * 128 ? 232 : 0;
 

@@ -1,28 +1,30 @@
-// The kernels of moe that move rows: dispatch, activate and combine. chunk.h says how they fit together.
+// The kernels of moe that move rows: dispatch, copy_x, activate and combine. chunk.h says how they fit together.
 #include <algorithm>
 #include <cub/block/block_scan.cuh>
 
-#include "backends/cuda/ampere.cuh"
-#include "backends/cuda/vectors.cuh"
 #include "ops/moe/cuda/chunk.h"
-#include "ops/rowwise/cuda/spans.cuh"
+#include "ops/moe/cuda/inputs.cuh"
 
 namespace fdops::cuda {
 namespace {
 
 constexpr int kDispatchThreads = kMaxExperts;  // one for each expert, and one for each of a CTA's slots
-constexpr int kActivateThreads = 256;
-constexpr int kMaxActivateRows = 16;
+constexpr int kOperandThreads = 256;
+constexpr int kMaxOperandRows = 16;
 constexpr int kCombineThreads = 128;
+constexpr int kPrefetchCtas = 132;
 constexpr int kWidth = 8;  // the columns that a thread takes at a time
 
 // x and out are the caller's, and may be aligned to their elements alone.
 template <typename T>
 __device__ __forceinline__ Vector<T, kWidth> load_unaligned(const T* from) {
-  if (is_aligned(from, 16)) return load_vector<kWidth>(from);
   Vector<T, kWidth> vector;
+  if (is_aligned(from, 16)) {
+    reinterpret_cast<uint4&>(vector) = __ldcg(reinterpret_cast<const uint4*>(from));
+  } else {
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) vector.elements[i] = from[i];
+    for (int i = 0; i < kWidth; ++i) vector.elements[i] = __ldcg(from + i);
+  }
   return vector;
 }
 
@@ -38,28 +40,30 @@ __device__ __forceinline__ void store_unaligned(T* to, const Vector<T, kWidth>& 
 template <typename Visit>
 __device__ __forceinline__ void for_each_segment(int rows, int columns, Visit visit) {
   const int segments = ceil_div(columns, 32 * kWidth);
-  for (int i = threadIdx.x / 32; i < rows * segments; i += blockDim.x / 32) {
-    visit(i / segments, (i % segments * 32 + threadIdx.x % 32) * kWidth);
+  const int warp = threadIdx.x / 32;
+  const int warps = blockDim.x / 32;
+  const int row_step = warps / segments;
+  for (int row = warp / segments, segment = warp - row * segments; row < rows; row += row_step) {
+    visit(row, (segment * 32 + threadIdx.x % 32) * kWidth);
+    segment += warps - row_step * segments;
+    if (segment >= segments) segment -= segments, ++row;
   }
 }
 
-// The bits of the largest magnitude among so many neighbouring lanes.
-__device__ __forceinline__ uint32_t largest_in_lanes(const float (&values)[kWidth], int lanes) {
-  uint32_t largest = rowwise::largest_bits(values);
-  for (int step = 1; step < lanes; step *= 2) largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
-  return largest;
-}
-
-// Writes rows of a GEMM's operand in the weights' dtype, quantised if that is e4m3. The whole CTA calls this.
-//   compute(row, column, values)   gives kWidth values of one of `rows` rows
-//   for_each_copy(row, store)      calls `store` with each row of the operand that gets this one
-template <typename T, int kMaxRows, typename Compute, typename ForEachCopy>
-__device__ __forceinline__ void write_operand(const MoeChunk& chunk, int rows, int columns, Compute compute,
-                                              ForEachCopy for_each_copy) {
-  __shared__ uint32_t largest_of_row[kMaxRows];
-  const bool quantizes = chunk.problem.weight_dtype == FDOPS_FLOAT8_E4M3;
-  const int block = chunk.problem.scale_block.columns;
-  const int scales_per_row = block ? ceil_div(columns, block) : 1;
+// Writes `rows` rows of a GEMM's operand from `first_row` on, in the weights' dtype, quantised if that is e4m3. The
+// whole CTA calls this.
+//   compute(row, column, values)   gives kWidth values of one of those rows
+//   user(row, i)                   gives the i-th of the `uses` rows of the GEMM that read it and need its scales, or
+//   -1
+template <typename T, typename Compute, typename User>
+__device__ __forceinline__ void write_operand(const MoeProblem& p, const ExpertOperand& operand, int first_row,
+                                              int rows, int columns, Compute compute, int uses, User user) {
+  __shared__ uint32_t largest_of_row[kMaxOperandRows];
+  const bool quantizes = p.weight_dtype == FDOPS_FLOAT8_E4M3;
+  const int block = p.scale_block.columns;
+  const int block_shift = ceil_log2(block ? block : columns);
+  const int block_lanes = block ? block / kWidth : 32;
+  const int scales_per_row = ((columns - 1) >> block_shift) + 1;
 
   // A scale for the whole row takes a pass of its own.
   if (quantizes && !block) {
@@ -68,7 +72,7 @@ __device__ __forceinline__ void write_operand(const MoeChunk& chunk, int rows, i
     for_each_segment(rows, columns, [&](int row, int column) {
       float values[kWidth] = {};
       if (column < columns) compute(row, column, values);
-      const uint32_t largest = largest_in_lanes(values, 32);
+      const uint32_t largest = rowwise::largest_in_lanes(values, 32);
       if (threadIdx.x % 32 == 0) atomicMax(&largest_of_row[row], largest);
     });
     __syncthreads();
@@ -77,43 +81,37 @@ __device__ __forceinline__ void write_operand(const MoeChunk& chunk, int rows, i
   for_each_segment(rows, columns, [&](int row, int column) {
     float values[kWidth] = {};
     if (column < columns) compute(row, column, values);
-    const uint32_t largest = block ? largest_in_lanes(values, block / kWidth) : quantizes ? largest_of_row[row] : 0;
-    if (column >= columns) return;
+    const int index = (first_row + row) * columns + column;
     if (!quantizes) {
-      const Vector<T, kWidth> rounded = round_vector<T>(values);
-      for_each_copy(
-          row, [&](int64_t to) { store_vector(reinterpret_cast<T*>(chunk.operand) + to * columns + column, rounded); });
+      if (column < columns) store_vector(reinterpret_cast<T*>(operand.data) + index, round_vector<T>(values));
       return;
     }
-    const float scale = fp8_row_scale(__uint_as_float(largest));
-    rowwise::divide(values, {1, scale, false}, 1 / scale);
-    uint2 bytes;
-    rowwise::store_e4m3(reinterpret_cast<uint8_t*>(&bytes), values);
-    const int scale_index = block ? column / block : 0;
-    for_each_copy(row, [&](int64_t to) {
-      *reinterpret_cast<uint2*>(chunk.operand + to * columns + column) = bytes;
-      if (column == scale_index * block) chunk.operand_scales[to * scales_per_row + scale_index] = scale;
-    });
+    const uint32_t largest = block ? rowwise::largest_in_lanes(values, block_lanes) : largest_of_row[row];
+    const float scale = rowwise::scale_for_e4m3(values, largest);
+    if (column < columns) *reinterpret_cast<uint2*>(operand.data + index) = to_e4m3(values);
+
+    // A block's lanes divide its uses between them.
+    const int scale_index = block ? column >> block_shift : column / (32 * kWidth);
+#pragma unroll 1
+    for (int i = threadIdx.x & (block_lanes - 1); i < uses && scale_index < scales_per_row; i += block_lanes) {
+      if (const int to = user(row, i); to >= 0) operand.scales[to * scales_per_row + scale_index] = scale;
+    }
   });
 }
 
-// A slot's expert among this rank's, or -1.
-__device__ __forceinline__ int local_expert(const MoeProblem& p, int slot) {
-  const int64_t expert = p.experts[slot] - p.first_expert;
-  return expert >= 0 && expert < p.expert_count ? expert : -1;
-}
-
-// With few rows for each expert the weights set the pace, and memory would idle until the first GEMM starts. So one
-// warp of each CTA asks the L2 cache for a part of gate_up, of one of the first slots' experts. Tuned on an H100.
-__device__ __forceinline__ void prefetch_weights(const MoeChunk& chunk) {
+// With few rows for each expert the weights set the pace, and memory would idle until the next GEMM starts. So each of
+// the first CTAs asks the L2 cache for a part of the matrix of one of the first slots' experts. Tuned on an H100.
+__device__ __forceinline__ void prefetch_weights(const MoeChunk& chunk, const ExpertWeights& weights,
+                                                 int64_t elements) {
   constexpr int kSlots = 12;
-  constexpr int kLaneBytes = 2560;
+  constexpr int kCtaBytes = 64 << 10;
+  if (chunk.tile_m >= 128 || blockIdx.x >= kPrefetchCtas || threadIdx.x != blockDim.x - 1) return;
   const MoeProblem& p = chunk.problem;
   const int slots = min(chunk.slots, kSlots);
   const int expert = local_expert(p, blockIdx.x % slots);
-  const int64_t bytes = int64_t{2} * p.inner * p.hidden * (p.weight_dtype == FDOPS_FLOAT8_E4M3 ? 1 : 2);
-  const int first = (blockIdx.x / slots * 32 + threadIdx.x % 32) * kLaneBytes;
-  if (expert >= 0 && first + kLaneBytes <= bytes) prefetch_to_l2(p.gate_up.data + expert * bytes + first, kLaneBytes);
+  const int64_t bytes = elements * element_bytes(p.weight_dtype);
+  const int first = blockIdx.x / slots * kCtaBytes;
+  if (expert >= 0 && first + kCtaBytes <= bytes) prefetch_to_l2(weights.data + expert * bytes + first, kCtaBytes);
 }
 
 // Thread e is given the rows of expert e, and returns the first of them. The first CTA also lists the row tiles.
@@ -136,13 +134,11 @@ __device__ __forceinline__ int place_expert(const MoeChunk& chunk, int rows) {
   return before.rows;
 }
 
-// A counting sort of the slots by expert. A CTA copies only its own tokens, but counts every slot, which takes less
+// A counting sort of the slots by expert. A CTA places only its own tokens, but counts every slot, which takes less
 // time than another kernel would. A CTA past the last token only prefetches.
-template <typename T>
 __global__ void __launch_bounds__(kDispatchThreads) dispatch_kernel(const MoeChunk chunk, int tokens_per_cta) {
   __shared__ int earlier[kMaxExperts], later[kMaxExperts];  // each expert's slots before this CTA's, and the others
   __shared__ int next_row[kMaxExperts];
-  __shared__ int row_of_slot[kDispatchThreads];
   const MoeProblem& p = chunk.problem;
   const int first_token = blockIdx.x * tokens_per_cta;
   const int tokens = min(tokens_per_cta, int(p.tokens) - first_token);
@@ -154,10 +150,8 @@ __global__ void __launch_bounds__(kDispatchThreads) dispatch_kernel(const MoeChu
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  if (chunk.tile_m < 128 && thread >= kDispatchThreads - 32) prefetch_weights(chunk);
+  prefetch_weights(chunk, p.gate_up, int64_t{2} * p.inner * p.hidden);
   if (tokens <= 0) return;
-  const T* x = static_cast<const T*>(p.x) + int64_t{first_token} * p.hidden;
-  if (thread * 64 < tokens * p.hidden) prefetch_to_l1(x + thread * 64);
 
   // Count.
   const bool has_slot = thread < tokens * p.top_k;
@@ -172,28 +166,34 @@ __global__ void __launch_bounds__(kDispatchThreads) dispatch_kernel(const MoeChu
   __syncthreads();
 
   // Give each of this CTA's slots a row.
-  row_of_slot[thread] = my_expert < 0 ? -1 : atomicAdd(&next_row[my_expert], 1);
-  if (has_slot) chunk.row_of_slot[first_slot + thread] = row_of_slot[thread];
-  __syncthreads();
+  const int row = my_expert < 0 ? -1 : atomicAdd(&next_row[my_expert], 1);
+  if (has_slot) chunk.row_of_slot[first_slot + thread] = row;
+  if (row >= 0) chunk.token_of_row[row] = first_token + thread / p.top_k;
+}
 
-  // Copy each token to its rows.
-  const auto read = [&](int token, int column, float (&values)[kWidth]) {
-    const Vector<T, kWidth> vector = load_unaligned(x + token * p.hidden + column);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = vector[i];
+// x is ready once dispatch lets this start, and only the scales' places have to be waited for.
+template <typename T>
+__global__ void __launch_bounds__(kOperandThreads) copy_x_kernel(const MoeChunk chunk) {
+  const MoeProblem& p = chunk.problem;
+  const int token = blockIdx.x;
+  let_next_kernel_start();
+  const auto read = [&](int, int column, float (&values)[kWidth]) {
+    to_floats(load_unaligned(static_cast<const T*>(p.x) + token * p.hidden + column), values);
   };
-  write_operand<T, kDispatchThreads>(chunk, tokens, p.hidden, read, [&](int token, auto store) {
-    for (int slot = token * p.top_k; slot < (token + 1) * p.top_k; ++slot) {
-      if (row_of_slot[slot] >= 0) store(row_of_slot[slot]);
-    }
-  });
+  const auto user = [&](int, int j) {
+    wait_for_previous_kernel();
+    return __ldcg(chunk.row_of_slot + token * p.top_k + j);
+  };
+  write_operand<T>(p, chunk.x, token, 1, p.hidden, read, p.top_k, user);
+  wait_for_previous_kernel();
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kActivateThreads) activate_kernel(const MoeChunk chunk, int rows_per_cta) {
+__global__ void __launch_bounds__(kOperandThreads) activate_kernel(const MoeChunk chunk, int rows_per_cta) {
   const int inner = chunk.problem.inner;
   const int first_row = blockIdx.x * rows_per_cta;
   const int rows = min(rows_per_cta, chunk.counts->rows - first_row);
+  prefetch_weights(chunk, chunk.problem.down, int64_t{inner} * chunk.problem.hidden);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (rows <= 0) return;
@@ -205,7 +205,8 @@ __global__ void __launch_bounds__(kActivateThreads) activate_kernel(const MoeChu
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = rowwise::swiglu(gate[i], up[i]);
   };
-  write_operand<T, kMaxActivateRows>(chunk, rows, inner, swiglu, [&](int row, auto store) { store(first_row + row); });
+  const auto user = [&](int row, int) { return first_row + row; };
+  write_operand<T>(chunk.problem, chunk.activations, first_row, rows, inner, swiglu, 1, user);
 }
 
 // The grid is (token, columns). A thread has the rows of eight slots in flight, and adds them in order.
@@ -248,15 +249,20 @@ __global__ void __launch_bounds__(kCombineThreads) combine_kernel(const MoeChunk
 void dispatch(const MoeChunk& chunk, const Context& context) {
   const MoeProblem& p = chunk.problem;
   const int tokens_per_cta = std::min(ceil_div<int>(p.tokens, context.card.sms), kDispatchThreads / p.top_k);
-  const auto kernel = p.dtype == FDOPS_FLOAT16 ? dispatch_kernel<half> : dispatch_kernel<nv_bfloat16>;
-  const int ctas = std::max(ceil_div<int>(p.tokens, tokens_per_cta), context.card.sms);
-  launch(kernel, {dim3(ctas), kDispatchThreads}, context, chunk, tokens_per_cta);
+  const int ctas = std::max(ceil_div<int>(p.tokens, tokens_per_cta), kPrefetchCtas);
+  launch(dispatch_kernel, {dim3(ctas), kDispatchThreads}, context, chunk, tokens_per_cta);
+}
+
+void copy_x(const MoeChunk& chunk, const Context& context) {
+  const auto kernel = chunk.problem.dtype == FDOPS_FLOAT16 ? copy_x_kernel<half> : copy_x_kernel<nv_bfloat16>;
+  launch(kernel, {dim3(chunk.problem.tokens), kOperandThreads}, context, chunk);
 }
 
 void activate(const MoeChunk& chunk, const Context& context) {
-  const int rows_per_cta = std::min(ceil_div(chunk.slots, 4 * context.card.sms), kMaxActivateRows);
+  const int rows_per_cta = std::min(ceil_div(chunk.slots, 4 * context.card.sms), kMaxOperandRows);
   const auto kernel = chunk.problem.dtype == FDOPS_FLOAT16 ? activate_kernel<half> : activate_kernel<nv_bfloat16>;
-  launch(kernel, {dim3(ceil_div(chunk.slots, rows_per_cta)), kActivateThreads}, context, chunk, rows_per_cta);
+  const int ctas = std::max(ceil_div(chunk.slots, rows_per_cta), kPrefetchCtas);
+  launch(kernel, {dim3(ctas), kOperandThreads}, context, chunk, rows_per_cta);
 }
 
 void combine(const MoeChunk& chunk, const Context& context) {

@@ -29,6 +29,14 @@ __device__ __forceinline__ uint32_t largest_bits(const float (&y)[kWidth], uint3
   return largest;
 }
 
+// The bits of the largest magnitude among so many neighbouring lanes.
+template <int kWidth>
+__device__ __forceinline__ uint32_t largest_in_lanes(const float (&values)[kWidth], int lanes) {
+  uint32_t largest = largest_bits(values);
+  for (int step = 1; step < lanes; step *= 2) largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
+  return largest;
+}
+
 // Every thread gets the totals, added in a fixed order.
 template <bool kSquares>
 __device__ __forceinline__ Statistics reduce_across_cta(Statistics mine) {
@@ -47,7 +55,19 @@ __device__ __forceinline__ Statistics reduce_across_cta(Statistics mine) {
   return all;
 }
 
-__device__ __forceinline__ float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+// Of a normal number, to its last bit but one.
+__device__ __forceinline__ float quick_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// __expf and __fdividef would double the instructions, for subnormal numbers that vanish beside the 1.
+__device__ __forceinline__ float swiglu(float gate, float up) {
+  constexpr float kLog2E = 1.44269504f;
+  float power = gate * -kLog2E;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return gate * quick_reciprocal(1 + power) * up;
+}
 
 // One of the three functions of a row, with its element type and its weight's.
 template <Kind kGivenKind, typename T, typename W = T, bool kWithResidual = false>
@@ -153,6 +173,18 @@ __device__ __forceinline__ void divide(float (&y)[kWidth], const Scaling& by, fl
       value = fmaf(-fmaf(quotient, by.scale, -scaled), reciprocal, quotient);
     }
   }
+}
+
+// Divides values by the scale that the bits of their largest magnitude call for, and returns that. It matches
+// fp8_row_scale, but calls no routine for division, around which a kernel that is short of registers would spill.
+template <int kWidth>
+__device__ __forceinline__ float scale_for_e4m3(float (&values)[kWidth], uint32_t largest) {
+  float quotient[] = {__uint_as_float(largest)};
+  divide(quotient, {1, 448, false}, 1.f / 448);  // which makes Inf NaN
+  const float scale = largest == 0 ? 1 : quotient[0] < FLT_MIN ? FLT_MIN : quotient[0];
+  const float rough = quick_reciprocal(scale);
+  divide(values, {1, scale, false}, fmaf(fmaf(-scale, rough, 1), rough, rough));
+  return scale;
 }
 
 // Whether threads can move 16 bytes of x at a time. Otherwise kWidth is 1.
