@@ -16,6 +16,9 @@ constexpr bool kOnHopper = true;
 constexpr bool kOnHopper = false;
 #endif
 
+// Tells the compiler that the lanes agree, which keeps what follows from the value in uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -48,7 +48,7 @@ struct GemmTile {
 constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},   {64, 80},   {64, 96},   {128, 16},
                                    {128, 32},  {128, 48},  {128, 64},  {128, 80},  {128, 96},  {128, 112}, {128, 120},
                                    {128, 128}, {128, 136}, {128, 144}, {128, 152}, {128, 160}, {128, 168}, {128, 176},
-                                   {128, 192}, {128, 208}, {256, 96},  {256, 112}, {256, 128}};
+                                   {128, 192}, {128, 208}, {256, 112}, {256, 128}};
 
 // Block scales reach shared memory in a ring of batches. A batch has a row of scales for each of several parts of K.
 constexpr int kGemmScaleBatches = 2;
@@ -72,8 +72,9 @@ struct GemmKernel {
   constexpr bool exists() const {
     const bool is_square = tile == GemmTile{128, 128};
     const bool is_coarse = tile.columns == 16 || tile.columns % 32 == 0;
-    if (gated)
+    if (gated) {
       return is_square && grouped && !swapped && !alternates && (format == GemmFormat::kBlocks || is_16_bit(format));
+    }
     if (alternates && (promotes(format) || tile.rows != 128 || tile.columns < 128 || tile.columns > 192)) return false;
     if (format == GemmFormat::kNarrowBlocks) {
       return swapped ? tile == GemmTile{128, 16} || tile == GemmTile{128, 64} : is_square;
@@ -85,7 +86,7 @@ struct GemmKernel {
     if (tile == GemmTile{128, 32}) return false;  // it is for groups
     // These only fill gaps between the others' waves.
     if (tile.columns % 16 != 0) return format == GemmFormat::kE4m3 && swapped;
-    if (tile.columns == 112 || tile == GemmTile{256, 96}) return format == GemmFormat::kE4m3;
+    if (tile.columns == 112) return format == GemmFormat::kE4m3;
     // Smaller tiles wait for memory, so fast_accum would gain them nothing.
     if (format == GemmFormat::kE4m3FastAccum) return tile.area() >= 128 * 128;
     if (format == GemmFormat::kBlocks) {

@@ -53,7 +53,8 @@ double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int 
   // The weights cost more with each further cluster that reads them.
   const double x_megabytes = 1e-6 * shape.m * shape.k, weight_megabytes = 1e-6 * shape.n * shape.k;
   const double memory = 0.292 * (x_megabytes + weight_megabytes) + 0.292e-6 * shape.m * shape.n;
-  const double rereads = 0.0464 * weight_megabytes * std::log2(std::min(layout.clusters_m, 8));
+  const double rereads =
+      (shape.m <= 128 ? 0.0782 : 0.0464) * weight_megabytes * std::log2(std::min(layout.clusters_m, 8));
   const double loop = std::pow(std::pow(on_chip, 8) + std::pow(memory, 8), 1. / 8) + rereads;
 
   const double by_tma = (plan.tile.columns % 32 ? 0.076 : 0.0637) * area;

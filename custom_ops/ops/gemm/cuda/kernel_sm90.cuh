@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
   extern __shared__ __align__(1024) uint8_t memory[];
   const Schedule& s = args.schedule;
   auto& shared = *reinterpret_cast<typename C::Shared*>(memory + s.control_offset);
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   const int producer = warp - C::kConsumers / 32;
   const Place place(s);
 
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
   if constexpr (C::kGrouped) {
     if (!s.ready_early) wait_for_previous_kernel();
     tile = s.tiles.tile(true, blockIdx.x, place.m, place.n);
-    units = __shfl_sync(kAllLanes, s.tiles.units(true), 0);  // which tells the compiler that the lanes agree
+    units = uniform(s.tiles.units(true));
     if (blockIdx.x >= units) return wait_for_previous_kernel();
   }
 

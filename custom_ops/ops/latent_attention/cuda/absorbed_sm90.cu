@@ -54,9 +54,17 @@ struct Mma {
 __device__ __forceinline__ void meet_between_pieces() { meet<1, kThreads>(); }
 __device__ __forceinline__ void meet_in_scorer() { meet<2, 128>(); }
 __device__ __forceinline__ void meet_in_accumulators() { meet<3, 256>(); }
+// They meet again once the accumulators have read the stats, whose place the next queries take.
+__device__ __forceinline__ void meet_after_stats() { meet<4, kThreads>(); }
 
-// Tells the compiler that the lanes agree, which keeps the loops' state in uniform registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// The lanes that write corrections arrive for themselves, besides their warp, since racecheck does not follow a write
+// through another lane's arrival. Check any change here for spills: some make the kernel a third slower.
+__device__ __forceinline__ void arrive_as_writers(const Barrier& barrier) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+               :
+               : "r"(shared_address(&barrier)), "r"(threadIdx.x % 4)
+               : "memory");
+}
 
 __device__ __forceinline__ int warps_first_row() { return threadIdx.x / 32 % 4 * 16; }
 __device__ __forceinline__ int lanes_row(int r) { return warps_first_row() + threadIdx.x % 32 / 4 + 8 * r; }
@@ -128,6 +136,7 @@ __device__ __forceinline__ void score_piece(const Job& p, const Piece& piece, Sh
   const int end_key = uniform(piece.end_key);
   WarpSoftmax softmax(p, piece.tile, warps_first_row());
   ring.ready<Cache>(turn.stage).wait(turn.phase);
+  arrive_as_writers(ring.scored[turn.stage]);  // the queries' turn has no corrections
   const Queries queries(ring.tiles[turn.stage], shared);
 
 #pragma unroll 1
@@ -157,6 +166,7 @@ __device__ __forceinline__ void score_piece(const Job& p, const Piece& piece, Sh
       const float correction = softmax.raised ? softmax.correction[r] : 1;
       if (threadIdx.x % 4 == 0) shared.corrections[turn.stage][lanes_row(r)] = correction;
     }
+    arrive_as_writers(ring.scored[turn.stage]);
     cutlass::arch::fence_view_async_shared();
   }
   arrive_as_warp(ring.scored[turn.stage]);
@@ -193,7 +203,9 @@ __device__ __forceinline__ void run_scorer(const Job& p, Shared& shared, int war
     }
     __syncwarp();
     if (next > 0) score_piece<T, Cache>(p, shared.piece(next - 1), shared, turn);
+    meet_in_scorer();  // without which racecheck reports the stats
     meet_between_pieces();
+    if (next > 0) meet_after_stats();
     if (uniform(shared.piece(next).tile.count) == 0) return;
   }
 }
@@ -259,7 +271,7 @@ __device__ __forceinline__ void run_accumulator(const Job& p, const TileMaps& ma
     const Piece ended = piece;
     meet_between_pieces();
     const RowStats stats[] = {shared.stats[lanes_row(0)], shared.stats[lanes_row(1)]};
-    __syncwarp();
+    meet_after_stats();
     copier.start(shared.piece(number + 1), turn);
     store_rows<T>(p, ended, warps_first_row(), stats, first_dim, sums);
   }

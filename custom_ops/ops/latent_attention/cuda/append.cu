@@ -54,37 +54,35 @@ class LanesPair {
 
 template <typename T, typename Cache>
 __device__ void write_token(const Job& p, const Sequence& s, int token, const LanesPair& pair) {
-  constexpr int kEach = kMaxLatent / 32;
-  const int lane = threadIdx.x % 32;
-  const int latent = p.value_dim;
-  const int key = s.key_of(token - s.first_row);
-  const int64_t row = cache_row(p, s.table(p)[key / p.per_block], 0, key % p.per_block);
+  // The latent is a head of its own, of which nothing is rotated.
+  Job of_latent = p;
+  of_latent.head_dim = p.value_dim;
+  of_latent.rope = {};
+  HeadSlice<T, kMaxLatent> slice(of_latent);
   const T* kv = head_of<T>(p.k, token, 0);
-  const float2 unrotated = pair.load(kv + latent);
-
-  float x[kEach];
-  float weights[kEach];
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int dim = 32 * i + lane;
-    x[i] = dim < latent ? static_cast<float>(kv[dim]) : 0;
-    weights[i] = dim < latent && p.k_norm.data ? norm_weight<T>(p.k_norm, dim) : 1;
-    squares = fmaf(x[i], x[i], squares);
-  }
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
-  const float inverse_rms = p.k_norm.data ? rsqrtf(squares / latent + p.norm_eps) : 1;
-  if (row < 0) return;
-
-  Cache* cached = static_cast<Cache*>(p.key_cache) + row * p.head_dim;
+  slice.fetch_head(of_latent, kv);
+  const float2 unrotated = pair.load(kv + p.value_dim);
+  const int key = s.key_of(token - s.first_row);
+  const int block = s.table(p)[key / p.per_block];
   const float scale = sizeof(Cache) == 1 ? p.k_scale[0] : 1;
-  const auto store = [&](int dim, float value) { cached[dim] = Cache(value / scale); };  // FP8 saturates
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    if (32 * i + lane < latent) store(32 * i + lane, x[i] * inverse_rms * weights[i]);
+  slice.prepare(of_latent, p.k_norm);
+
+  const int64_t row = cache_row(p, block, 0, key % p.per_block);
+  if (row < 0) return;
+  Cache* cached = static_cast<Cache*>(p.key_cache) + row * p.head_dim;
+  if (slice.dim(0) < p.value_dim) {
+    auto* to = reinterpret_cast<uint4*>(cached + slice.dim(0));
+    if constexpr (sizeof(Cache) == 1) {
+      const auto four = [&, x = slice.x](int i) {
+        return __nv_fp8x4_e4m3(float4{x[i] / scale, x[i + 1] / scale, x[i + 2] / scale, x[i + 3] / scale}).__x;
+      };
+      *to = {four(0), four(4), four(8), four(12)};  // which saturates
+    } else {
+      to[0] = slice.template pack<T>(0);
+      to[1] = slice.template pack<T>(1);
+    }
   }
-  pair.rotate(unrotated, [&](int dim, float value) { store(latent + dim, value); });
+  pair.rotate(unrotated, [&](int dim, float value) { cached[p.value_dim + dim] = Cache(value / scale); });
 }
 
 // The absorbed form needs only the rotated part here. The expanded form needs each head whole.

@@ -48,7 +48,7 @@ struct Ring {
   __device__ void init() {
     for (Barrier& barrier : landed) barrier.init(kGroups);
     for (Barrier& barrier : widened) barrier.init(kGroups);
-    for (Barrier& barrier : scored) barrier.init(4);
+    for (Barrier& barrier : scored) barrier.init(4 + 32);  // its warps, and the lanes that write corrections
   }
 
   template <typename Cache>

@@ -17,9 +17,6 @@ constexpr int kMostTokens = 2;
 constexpr int kMostWarps = 16;
 constexpr int kUsualWarps = 8;
 
-// Tells the compiler that the lanes agree, which moves what follows from the value into uniform registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 // Each warp leaves its sums here.
 struct WarpSums {
   float sums[kMostWarps][16];

@@ -76,8 +76,7 @@ class MatrixVector {
     scale_rows_[1] = (row + other_row - first_row) / m.block_rows * m.scale_columns;
   }
 
-  // These two start to load the first step, and both come before `multiply`. Loads return in order, so where the vector
-  // is there already it should be first: then it is quantised while the matrix is on its way.
+  // These two start to load a step. The caller does that for the first, before `multiply`.
   __device__ __forceinline__ void load_vector_chunk(const Element* vector) {
     const int column = column_ + threadIdx.x % 32 * kChunk;
 #pragma unroll
