@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cuda/launch.cuh"
 #include "ops/gemm/cuda/grouped.h"
 #include "ops/moe/cuda/chunk.h"
 #include "ops/moe/cuda/few_tokens.h"
@@ -68,7 +69,7 @@ int likely_most_rows(const MoeChunk& chunk) {
 void run_chunk(MoeChunk& chunk, const Context& context) {
   const MoeProblem& p = chunk.problem;
   chunk.slots = p.tokens * p.top_k;
-  const bool copies_x = p.weight_dtype != p.dtype || reinterpret_cast<uintptr_t>(p.x) % 16 != 0;
+  const bool copies_x = p.weight_dtype != p.dtype || !is_aligned(p.x, 16);
   const ExpertInput x{copies_x ? chunk.x.data : p.x, chunk.x.scales, chunk.slots, p.hidden};
   const ExpertInput activations{chunk.activations.data, chunk.activations.scales, chunk.slots, p.inner};
   const GemmProblem gate_up = expert_gemm(p, x, p.gate_up, 2 * p.inner, chunk.product);
