@@ -4,6 +4,7 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/streams.h"
+#include "runtime/values.h"
 
 namespace fdops::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // What a CUDA kernel is launched with. It needs no CUDA header. Failures throw fdops::Error.
 #pragma once
 
-#include "runtime/settings.h"
-#include "runtime/values.h"
+#include "backends/contexts.h"
+#include "runtime/arguments.h"
 
 namespace fdops::cuda {
 

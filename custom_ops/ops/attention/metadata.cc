@@ -4,6 +4,7 @@
 
 #include "ops/attention/checks.h"
 #include "ops/attention/sequence.h"
+#include "runtime/values.h"
 
 namespace fdops {
 namespace {

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "backends/contexts.h"
-#include "runtime/run.h"
+#include "runtime/arguments.h"
 
 namespace fdops {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/contexts.h"
-#include "runtime/run.h"
+#include "runtime/arguments.h"
 
 namespace fdops {
 

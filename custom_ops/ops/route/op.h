@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "backends/contexts.h"
-#include "runtime/run.h"
+#include "runtime/arguments.h"
 
 namespace fdops {
 

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "backends/contexts.h"
-#include "runtime/run.h"
+#include "runtime/arguments.h"
 
 namespace fdops {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/contexts.h"
-#include "runtime/run.h"
+#include "runtime/arguments.h"
 
 // A real op has these in fdops.h, a change to which would recompile everything.
 extern "C" {
