@@ -99,11 +99,12 @@ void with_activation(fdops_dtype dtype, Run run) {
   dtype == FDOPS_FLOAT16 ? run(half{}) : run(nv_bfloat16{});
 }
 
-template <typename T, typename Cache, Variant kVariant, typename Run>
+// Calls run(dim) with the size that the portable kernels pad the job's heads to, as a constant.
+template <typename Run>
 void with_padded_dim(const Job& p, Run run) {
-  if (p.widest_dim() <= 64) return run(Config<T, Cache, 64, kVariant>{});
-  if (p.widest_dim() <= 128) return run(Config<T, Cache, 128, kVariant>{});
-  run(Config<T, Cache, 256, kVariant>{});
+  if (p.widest_dim() <= 64) return run(std::integral_constant<int, 64>{});
+  if (p.widest_dim() <= 128) return run(std::integral_constant<int, 128>{});
+  run(std::integral_constant<int, 256>{});
 }
 
 // Calls run(T{}, Cache{}) with the types of the job's activations and of its K and V.
@@ -116,14 +117,24 @@ void with_types(const Job& p, Run run) {
   });
 }
 
+// Each plain kernel takes seconds to compile, so rare calls run the one with options instead. Nearly every model with
+// wider heads has options anyway, and an 8-bit cache usually goes with bfloat16.
+template <typename T, typename Cache, int kDim>
+constexpr bool kHasPlainKernels = kDim <= 128 && (std::is_same_v<T, Cache> || std::is_same_v<T, nv_bfloat16>);
+
 // Calls run(Config<...>{}) with a paged job's.
 template <typename Run>
 void with_config(const Job& p, Run run) {
   with_types(p, [&](auto activation, auto stored) {
     using T = decltype(activation);
     using Cache = decltype(stored);
-    if (p.has_options()) return with_padded_dim<T, Cache, Variant::kOptions>(p, run);
-    with_padded_dim<T, Cache, Variant::kPlain>(p, run);
+    with_padded_dim(p, [&](auto dim) {
+      constexpr int kDim = decltype(dim)::value;
+      if constexpr (kHasPlainKernels<T, Cache, kDim>) {
+        if (!p.has_options()) return run(Config<T, Cache, kDim, Variant::kPlain>{});
+      }
+      run(Config<T, Cache, kDim, Variant::kOptions>{});
+    });
   });
 }
 

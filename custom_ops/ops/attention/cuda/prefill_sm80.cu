@@ -78,7 +78,7 @@ void with_paged_or_dense_config(const Job& p, Run run) {
   if (p.paged) return with_config(p, run);
   with_activation(p.dtype, [&](auto activation) {
     using T = decltype(activation);
-    with_padded_dim<T, T, Variant::kDense>(p, run);
+    with_padded_dim(p, [&](auto dim) { run(Config<T, T, decltype(dim)::value, Variant::kDense>{}); });
   });
 }
 

@@ -100,7 +100,6 @@ void launch_with(const Job& p, const Context& context) {
   launch(prefill_sm90<C>, {dim3(p.prefill_line.shares), kThreads, sizeof(Shared<C>)}, context, p, maps);
 }
 
-// Leaving the options' code out pays where tiles are quick, and each such kernel takes 4 s to compile.
 template <typename T, typename Cache, int kDim>
 void launch_for_variant(const Job& p, const Context& context) {
   if constexpr (std::is_same_v<T, Cache>) {
@@ -109,7 +108,7 @@ void launch_for_variant(const Job& p, const Context& context) {
       return launch_with<Config<T, T, 192, Variant::kDense, 128>>(p, context);
     if (!p.paged) return launch_with<Config<T, T, kDim, Variant::kDense>>(p, context);
   }
-  if constexpr (kDim == 64 || kDim == 128) {
+  if constexpr (kHasPlainKernels<T, Cache, kDim> && kDim != 96) {
     if (!p.has_options()) return launch_with<Config<T, Cache, kDim, Variant::kPlain>>(p, context);
   }
   launch_with<Config<T, Cache, kDim, Variant::kOptions>>(p, context);
