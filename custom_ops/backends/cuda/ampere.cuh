@@ -56,6 +56,10 @@ __device__ __forceinline__ void prefetch_to_l1(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Both are multiples of 16. Before Hopper this does nothing.
 __device__ __forceinline__ void prefetch_to_l2(const void* first, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -157,7 +157,7 @@ __device__ void stage_queries(const Job& p, Shared<C>& shared, int warp) {
         const T* row = lanes_query<T>(p, tile, first, is_prepared);
 #pragma unroll
         for (int dim = 0; dim < C::kDim; dim += 64) {
-          if (dim < p.head_dim) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + dim));
+          if (dim < p.head_dim) prefetch_to_l2(row + dim);
         }
       }
       shared.q_ring.wait_empty(turn);

@@ -2,28 +2,16 @@
 // the warp's row lane / 4 + 8 * (i / 2 % 2), and in column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
+#include "backends/cuda/fast_math.cuh"
 #include "ops/attention/cuda/launches.cuh"
 
 namespace fdops::cuda {
-
-constexpr float kLog2e = 1.44269504088896341f;
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // nvcc may unroll a big member's `= {}`, or a range-for over it, too late to keep the object in registers.
 template <typename T, int kCount>
 __device__ __forceinline__ void set_to_zero(T (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) registers[i] = 0;
-}
-
-// Its relative error is 2^-11, which is that of rounding a score to float16.
-__device__ __forceinline__ float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // What turns the scores of a lane's two rows into base-2 logits.

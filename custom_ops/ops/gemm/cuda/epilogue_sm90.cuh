@@ -31,6 +31,7 @@ struct Staging {
   uint8_t* memory;
 };
 
+// Without kHasFactors, nothing is read from `factors`.
 template <bool kFloat16, bool kHasFactors, bool kSwapped, int kColumns>
 __device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& staging,
                                            const float (&sums)[kColumns / 2], const Factors& factors, int first_row) {
@@ -38,8 +39,9 @@ __device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& st
   const int row = first_row + lane / 4;
   const float* by_row = kSwapped ? factors.weight_scale : factors.x_scale;
   const float* by_column = kSwapped ? factors.x_scale : factors.weight_scale;
-  const float row_scales[] = {by_row[row], by_row[row + 8]};
-  const float row_biases[] = {kSwapped ? factors.bias[row] : 0, kSwapped ? factors.bias[row + 8] : 0};
+  constexpr bool kBiasByRow = kHasFactors && kSwapped;
+  const float row_scales[] = {kHasFactors ? by_row[row] : 1, kHasFactors ? by_row[row + 8] : 1};
+  const float row_biases[] = {kBiasByRow ? factors.bias[row] : 0, kBiasByRow ? factors.bias[row + 8] : 0};
 #pragma unroll
   for (int first = 0; first < kColumns; first += 16) {
     // Four matrices of 8x8. A lane has two neighbouring columns of each.
@@ -47,7 +49,7 @@ __device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& st
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int column = first + i / 2 * 8 + lane % 4 * 2;
-      const float2 scale = *reinterpret_cast<const float2*>(by_column + column);
+      const float2 scale = kHasFactors ? *reinterpret_cast<const float2*>(by_column + column) : float2{};
       const float* sum = sums + first / 2 + 2 * i;
       if (first + i / 2 * 8 >= kColumns) {
         pairs[i] = 0;  // staged, but not stored

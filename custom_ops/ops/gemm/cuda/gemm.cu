@@ -80,6 +80,13 @@ void gemm(const GemmProblem& given, const Context& context, void* scratch) {
 #endif
 }
 
+GemmShape grouped_shape(const GemmProblem& problem, int row_tiles, bool gated) {
+  GemmShape shape = gemm_shape(problem);
+  shape.row_tiles = row_tiles;
+  shape.gated = gated;
+  return shape;
+}
+
 }  // namespace
 
 int grouped_tile_m(const GemmProblem& problem, int rows, const Context& context) {
@@ -89,8 +96,7 @@ int grouped_tile_m(const GemmProblem& problem, int rows, const Context& context)
 void grouped_gemm(const GemmProblem& problem, const RowTiles& row_tiles, const Context& context, OutputGaps gaps) {
   if (!runs_on_sm90(problem, context)) return gemm_sm80(problem, row_tiles, gaps, nullptr, context);
 #ifdef FDOPS_WITH_SM90
-  GemmShape shape = gemm_shape(problem);
-  shape.row_tiles = row_tiles.capacity;
+  const GemmShape shape = grouped_shape(problem, row_tiles.capacity, /*gated=*/false);
   GemmPlan plan = choose_grouped_plan(shape, row_tiles.tile_m, context.card.sms);
   if (row_tiles.x_rows) plan.cluster_n = 1;  // only TMA can copy for two CTAs
   gemm_sm90(problem, row_tiles, gaps, shape, plan, context);
@@ -98,18 +104,14 @@ void grouped_gemm(const GemmProblem& problem, const RowTiles& row_tiles, const C
 }
 
 bool has_gated_gemm(const GemmProblem& problem, int tile_m, const Context& context) {
-  GemmShape shape = gemm_shape(problem);
-  shape.gated = true;
-  shape.row_tiles = 1;
+  const GemmShape shape = grouped_shape(problem, 1, /*gated=*/true);
   const bool fills_tiles = tile_m == kGatedPlan.tile_m() && problem.n % kGatedPlan.tile_n() == 0;
   return runs_on_sm90(problem, context) && fills_tiles && can_run(kGatedPlan, shape);
 }
 
 void gated_gemm(const GemmProblem& problem, const RowTiles& row_tiles, float* out_scales, const Context& context) {
 #ifdef FDOPS_WITH_SM90
-  GemmShape shape = gemm_shape(problem);
-  shape.gated = true;
-  shape.row_tiles = row_tiles.capacity;
+  const GemmShape shape = grouped_shape(problem, row_tiles.capacity, /*gated=*/true);
   gemm_sm90(problem, row_tiles, {}, shape, kGatedPlan, context, problem.scale_block ? out_scales : nullptr);
 #endif
 }

@@ -72,7 +72,6 @@ __device__ __forceinline__ void load_operand(const Arguments& args, const Place&
 template <typename C>
 __device__ __forceinline__ void gather_x(const Arguments& args, const Place& place, const Tile& first_tile, int units,
                                          uint8_t* stages, typename C::Shared& shared) {
-  constexpr int kTokens = C::kSwapped ? C::kColumns : C::kRows;
   const Schedule& s = args.schedule;
   const int group = threadIdx.x % 32 / 8;
   const int chunk = threadIdx.x % 8;
@@ -83,9 +82,9 @@ __device__ __forceinline__ void gather_x(const Arguments& args, const Place& pla
   Cursor cursor;
   for_each_tile<C>(s, place, first_tile, units, [&](const Tile& tile, bool) {
     const int rows_left = tile.end_m - tile.m - group;
-    uint32_t sources[ceil_div(kTokens, 32)];  // in bytes; a lane keeps every eighth of its group's
+    uint32_t sources[ceil_div(C::kTokens, 32)];  // in bytes; a lane keeps every eighth of its group's
 #pragma unroll
-    for (int row = 0; row < kTokens; row += 32) {
+    for (int row = 0; row < C::kTokens; row += 32) {
       sources[row / 32] = row + 4 * chunk < rows_left ? s.x_rows[tile.m + group + row + 4 * chunk] * row_bytes : 0;
     }
 
@@ -100,7 +99,7 @@ __device__ __forceinline__ void gather_x(const Arguments& args, const Place& pla
       asm volatile("" : "+l"(from), "+r"(to[0]), "+r"(to[1]));
       shared.empty[cursor.stage].wait(cursor.phase ^ 1);
 #pragma unroll
-      for (int row = 0; row < kTokens; row += 4) {
+      for (int row = 0; row < C::kTokens; row += 4) {
         const uint32_t source = __shfl_sync(kAllLanes, sources[row / 32], row % 32 / 4, 8);
         if (row < rows_left) copy_async<16>(to[row / 4 % 2] + row / 8 * 1024, from + source, k < row_bytes);
       }
@@ -141,8 +140,7 @@ __device__ __forceinline__ void load_block_scales(const Arguments& args, const P
     float* to = shared.scales[cursor.stage][part];
     const int k = batch_k + part * C::kPartBytes;
     shared.scales_empty[cursor.stage].wait(cursor.phase ^ 1);
-    copy_x_scales<C::kSwapped ? C::kColumns : C::kRows, kStride>(scales, to + (C::kSwapped ? C::kRows : 0), tile, first,
-                                                                 k);
+    copy_x_scales<C::kTokens, kStride>(scales, to + (C::kSwapped ? C::kRows : 0), tile, first, k);
     constexpr int kWeightScales = C::kSwapped ? C::kRows : C::kColumnScales;
 #pragma unroll 4
     for (int i = first; i < C::kHalves * kWeightScales; i += kStride) {

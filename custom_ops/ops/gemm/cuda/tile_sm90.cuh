@@ -62,6 +62,7 @@ struct Config {
   static constexpr int kHalves = kernel().halves();
   static constexpr int kRows = kernel().tile.rows;
   static constexpr int kColumns = kernel().tile.columns;
+  static constexpr int kTokens = kSwapped ? kColumns : kRows;  // unless kEitherWay
   static constexpr int kConsumers = 128 * kernel().tile.warpgroups();
   static constexpr int kThreads = kConsumers + 128;
   static constexpr int kCtasPerSm = kernel().most_ctas_per_sm();

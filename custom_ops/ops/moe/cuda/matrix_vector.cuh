@@ -106,8 +106,8 @@ class MatrixVector {
   __device__ void prefetch_second_step() const {
     const int skipped = threadIdx.x % 4 * (kStep / 4 - kChunk);  // a lane has a quarter of the step in its rows
     if (column_ + stride_ + threadIdx.x % 4 * kStep / 4 >= m_.columns) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(first_chunk_ + skipped));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(first_chunk_ + to_other_row_ + skipped));
+    prefetch_to_l2(first_chunk_ + skipped);
+    prefetch_to_l2(first_chunk_ + to_other_row_ + skipped);
   }
 
   // Gives lane 4 g + q the sums of rows g and g + 8. With FP8 weights the vector is quantised, and else rounded to T.

@@ -7,6 +7,7 @@
 #include <cuda_fp8.h>
 
 #include "backends/cuda/ampere.cuh"
+#include "backends/cuda/fast_math.cuh"
 #include "backends/cuda/vectors.cuh"
 #include "ops/rowwise/op.h"
 
@@ -55,18 +56,9 @@ __device__ __forceinline__ Statistics reduce_across_cta(Statistics mine) {
   return all;
 }
 
-// Of a normal number, to its last bit but one.
-__device__ __forceinline__ float quick_reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 // __expf and __fdividef would double the instructions, for subnormal numbers that vanish beside the 1.
 __device__ __forceinline__ float swiglu(float gate, float up) {
-  constexpr float kLog2E = 1.44269504f;
-  float power = gate * -kLog2E;
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-  return gate * quick_reciprocal(1 + power) * up;
+  return gate * fast_reciprocal(1 + fast_exp2(gate * -kLog2e)) * up;
 }
 
 // One of the three functions of a row, with its element type and its weight's.
@@ -147,7 +139,7 @@ template <typename Weight, int kWidth>
 __device__ __forceinline__ void prefetch_weight(const RowwiseProblem& p) {
   const auto* weight = static_cast<const Weight*>(p.weight.data);
   for (int64_t column = threadIdx.x * kWidth; column < p.columns; column += blockDim.x * kWidth) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + column));
+    prefetch_to_l2(weight + column);
   }
 }
 
@@ -182,7 +174,7 @@ __device__ __forceinline__ float scale_for_e4m3(float (&values)[kWidth], uint32_
   float quotient[] = {__uint_as_float(largest)};
   divide(quotient, {1, 448, false}, 1.f / 448);  // which makes Inf NaN
   const float scale = largest == 0 ? 1 : quotient[0] < FLT_MIN ? FLT_MIN : quotient[0];
-  const float rough = quick_reciprocal(scale);
+  const float rough = fast_reciprocal(scale);
   divide(values, {1, scale, false}, fmaf(fmaf(-scale, rough, 1), rough, rough));
   return scale;
 }
