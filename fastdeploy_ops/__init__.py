@@ -5,7 +5,7 @@ import sys
 from ._runtime.library import register_ops
 from .ops.gemm_tuning import load_from_environment
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FP8Linear",
     "attention",

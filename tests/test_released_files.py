@@ -6,16 +6,21 @@ so they are never rewritten. A release that adds to what is saved gets one of it
     PYTHONPATH=. python tests/test_released_files.py --save
 """
 
+import re
 import shutil
 import sys
 import tempfile
 import unittest
+import zipfile
 
+from layout.test_registered_ops import RELEASED
 from support import DEVICE, ROOT, each
 from support.device import ops, paddle
 from test_static_graphs import MODELS, assert_like_eager, on_arrays, predictor
 
 SAVED = {"0.1.0": ["Attention", "AttentionOptions", "BlockAttn", "Rope", "Fp8"]}
+SAVED["0.2.0"] = [*SAVED["0.1.0"], "SharedPrefixes", "DenseAttention", "LatentAttention", "BlockScales", "SixteenBit"]
+SAVED["0.2.0"] += ["Experts", "Sample", "SlotLengths", "TakeRows"]
 
 
 def archive(version):
@@ -44,6 +49,15 @@ class ReleasedFilesTest(unittest.TestCase):
                 layer = MODELS[name]()
                 self.assertEqual(layer.set_state_dict(paddle.load(f"{folder}/{name}.pdparams")), ([], []))
                 assert_like_eager(layer, on_arrays(load(f"{folder}/{name}")))
+
+    def test_every_released_op_is_in_a_saved_model(self):
+        saved = set()
+        for version in SAVED:
+            with zipfile.ZipFile(archive(version)) as files:
+                programs = [files.read(f"{name}.json").decode() for name in SAVED[version]]
+            # Paddle adds an underscore to the name of an op that writes in place.
+            saved |= set(re.findall(r'fdops_(\w+?)_?"', "".join(programs)))
+        self.assertEqual(saved, set(RELEASED))
 
 
 if __name__ == "__main__":

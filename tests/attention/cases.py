@@ -105,6 +105,14 @@ class AttentionOptions(Attention):
         )
 
 
+class SharedPrefixes(Attention):
+    """This option has a registered op of its own."""
+
+    def forward(self, qkv, tables, offsets, lengths):
+        caches = self.key_cache, self.value_cache
+        return [ops.paged_attention(qkv, *caches, tables, offsets, lengths, share_prefixes=True)]
+
+
 class TwoChunks(Attention):
     """The first call is there for its writes alone, which the second reads."""
 
@@ -144,7 +152,7 @@ class OnlyWrites(Attention):
         return [out]
 
 
-MODELS = by_name(Attention, AttentionOptions, TwoChunks, OnlyWrites)
+MODELS = by_name(Attention, AttentionOptions, SharedPrefixes, TwoChunks, OnlyWrites)
 if not PLACE.is_custom_place():  # under the plugin, Paddle's own ops answer on the CPU
     MODELS |= by_name(Loop)
 

@@ -28,7 +28,7 @@ PLAN = Plan(128, 128, 0, 1, 1, 3, 1)  # which the built-in choice would not make
 # A file of version 1 may name any of these as (rows, columns), so each must load in every release.
 VERSION_1_TILES = [(64, columns) for columns in (16, 32, 48, 64, 80, 96)] + [(256, 128)]
 VERSION_1_TILES += [(128, columns) for columns in (16, 48, 64, 80, 96, 128, 160, 192, 208)]
-LATER_TILES = [(128, columns) for columns in (112, 120, 136, 144, 152, 168, 176)] + [(256, 112)]
+LATER_TILES = [(128, columns) for columns in (112, 120, 136, 144, 152, 168, 176)] + [(256, 112)]  # since 0.2.0
 
 needs_hopper = unittest.skipUnless(CUDA_KERNELS and info.backend(NAME) == "sm90", "only Hopper has plans")
 
@@ -42,6 +42,11 @@ def plans_of(tile):
         for sharing in [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 3), (1, 1, 8), (2, 1, 2), (2, 2, 2)]:
             for ctas_per_sm in (1, 2) if tile[0] * tile[1] <= 128 * 64 else (1,):
                 yield Plan(*(tile[::-1] if swapped else tile), swapped, *sharing, ctas_per_sm)
+
+
+def plans_of_later(tile):
+    """Columns that are no multiple of 16 can only be tokens, and two CTAs cannot halve their loads."""
+    return [plan for plan in plans_of(tile) if tile[1] % 16 == 0 or (plan.swapped and plan.cluster_n == 1)]
 
 
 class WithFile(unittest.TestCase):
@@ -77,6 +82,7 @@ class FileTest(WithFile):
 
     def test_every_plan_of_version_1_loads(self):
         plans = [plan for tile in VERSION_1_TILES for plan in plans_of(tile)]
+        plans += [plan for tile in LATER_TILES for plan in plans_of_later(tile)]
         gemm_tuning.save(self.path, [Entry(CARD, 4096, 4096, m, m, plan) for m, plan in enumerate(plans, 1)])
         gemm_tuning.load(self.path)
         self.assertEqual([plan_in_use(m + 1) for m in range(len(plans))], plans)
@@ -286,10 +292,9 @@ class EveryPlanTest(WithFile):
 
     @each(LATER_TILES)
     def test_later_tile(self, tile):
-        """Columns that are no multiple of 16 can only be tokens, and two CTAs cannot halve their loads."""
         card = tune.hopper_card()[0]
         for gemm in (Gemm(5, 75, 1100), Gemm(300, 520, 1040), Gemm(2000, 2600, 1024, out_dtype="float16")):
-            plans = [plan for plan in plans_of(tile) if tile[1] % 16 == 0 or (plan.swapped and plan.cluster_n == 1)]
+            plans = plans_of_later(tile)
             for plan in plans if gemm.m < 2000 else [plan for plan in plans if plan.splits == 1 == plan.cluster_n]:
                 gemm_tuning.use([Entry(card, gemm.n, gemm.k, gemm.m, gemm.m, plan)])
                 with about(plan):

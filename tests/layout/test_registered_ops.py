@@ -49,6 +49,46 @@ RELEASED = {
     ),
 }
 
+# Version 0.2.0 added these.
+BLOCK = "scale_block_rows:long scale_block_columns:long"
+RELEASED |= {
+    "paged_attention_sharing_prefixes": RELEASED["paged_attention"],
+    "attention": (
+        "q k v query_offsets key_offsets?",
+        "return_lse:boolean causal:boolean has_scale:boolean scale:float",
+        "out lse",
+    ),
+    "latent_attention": (
+        "q kv kv_up cache block_tables query_offsets kv_lens kv_norm? rope_table? positions? cache_scale?",
+        "interleaved:boolean has_scale:boolean scale:float norm_eps:float max_query_len:long",
+        "out cache_out",
+    ),
+    "slot_lengths": ("rows cached", "", "query_offsets kv_lens"),
+    "quantize_fp8_blocks": ("x scale?", BLOCK, "out out_scale"),
+    "rms_norm_fp8_blocks": ("x weight residual?", f"eps:float {BLOCK}", "out out_scale out_sum"),
+    "swiglu_fp8_blocks": ("x", BLOCK, "out out_scale"),
+    "fp8_gemm_blocks": (
+        "x weight x_scale weight_scale bias?",
+        f"out_dtype:string fast_accum:boolean weight_as_bytes:boolean {BLOCK}",
+        "out",
+    ),
+    "rms_norm": ("x weight residual?", "eps:float", "out out_sum"),
+    "swiglu": ("x", "", "out"),
+    "linear": ("x weight bias?", "out_dtype:string", "out"),
+    "moe_route": (
+        "logits bias?",
+        "top_k:long sigmoid:boolean groups:long top_groups:long normalize:boolean scale:float",
+        "weights experts",
+    ),
+    "moe": ("x weights experts gate_up down gate_up_scale? down_scale?", f"{BLOCK} first_expert:long", "out"),
+    "take_rows": ("x rows", "", "out"),
+    "sample": (
+        "logits seeds steps temperatures? top_ks? top_ps? min_ps?",
+        "temperature:float top_k:long top_p:float min_p:float",
+        "out",
+    ),
+}
+
 
 @pytest.mark.host_only
 class RegisteredOpsTest(unittest.TestCase):
