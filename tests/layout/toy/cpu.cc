@@ -1,4 +1,5 @@
 #include "ops/toy/op.h"
+#include "runtime/values.h"
 
 namespace fdops {
 
