@@ -40,13 +40,11 @@ def plan_in_use(m, n=4096, k=4096, card=CARD):
 def plans_of(tile):
     for swapped in (0, 1):
         for sharing in [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 3), (1, 1, 8), (2, 1, 2), (2, 2, 2)]:
+            # Columns that are no multiple of 16 can only be tokens, and two CTAs cannot halve their loads.
+            if tile[1] % 16 and (not swapped or sharing[1] == 2):
+                continue
             for ctas_per_sm in (1, 2) if tile[0] * tile[1] <= 128 * 64 else (1,):
                 yield Plan(*(tile[::-1] if swapped else tile), swapped, *sharing, ctas_per_sm)
-
-
-def plans_of_later(tile):
-    """Columns that are no multiple of 16 can only be tokens, and two CTAs cannot halve their loads."""
-    return [plan for plan in plans_of(tile) if tile[1] % 16 == 0 or (plan.swapped and plan.cluster_n == 1)]
 
 
 class WithFile(unittest.TestCase):
@@ -81,8 +79,7 @@ class FileTest(WithFile):
         self.assertEqual(gemm_tuning.load(self.path), [Entry(CARD, 4096, 4096, 1, 16, Plan(16, 64, 1, 1, 1, 2, 2))])
 
     def test_every_plan_of_version_1_loads(self):
-        plans = [plan for tile in VERSION_1_TILES for plan in plans_of(tile)]
-        plans += [plan for tile in LATER_TILES for plan in plans_of_later(tile)]
+        plans = [plan for tile in VERSION_1_TILES + LATER_TILES for plan in plans_of(tile)]
         gemm_tuning.save(self.path, [Entry(CARD, 4096, 4096, m, m, plan) for m, plan in enumerate(plans, 1)])
         gemm_tuning.load(self.path)
         self.assertEqual([plan_in_use(m + 1) for m in range(len(plans))], plans)
@@ -294,7 +291,7 @@ class EveryPlanTest(WithFile):
     def test_later_tile(self, tile):
         card = tune.hopper_card()[0]
         for gemm in (Gemm(5, 75, 1100), Gemm(300, 520, 1040), Gemm(2000, 2600, 1024, out_dtype="float16")):
-            plans = plans_of_later(tile)
+            plans = list(plans_of(tile))
             for plan in plans if gemm.m < 2000 else [plan for plan in plans if plan.splits == 1 == plan.cluster_n]:
                 gemm_tuning.use([Entry(card, gemm.n, gemm.k, gemm.m, gemm.m, plan)])
                 with about(plan):
