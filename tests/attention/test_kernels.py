@@ -34,6 +34,8 @@ ATTENTION = {
     "tuned_cut_prefill": Case([(70, 1100)], 2, 1, 64),
     "tuned_splits": Case([(70, 1100), (1, 1100)], 1, 1, 64, batch_invariant=True),
     "tuned_shared": Case([(2, 400), (1, 330), (70, 70)], 2, 1, 64, share_prefixes=True, prefixes=(0, 320)),
+    "tuned_norms": Case(MIXED, 2, 1, 128, 16, q_norm="bfloat16", k_norm="float32"),
+    "tuned_fp8_norms": Case(MIXED, 2, 1, 128, 64, q_norm="float32", k_norm="bfloat16", cache_dtype=E4M3),
     "tuned_fp8": Case(MIXED, 2, 1, 128, 64, cache_dtype=E4M3),
     "tuned_int8": Case(MIXED, 2, 1, 64, 16, cache_dtype="int8"),
     "portable": Case(MIXED, 3, 1, 72, 5, rotary_dim=22, layout="separate"),

@@ -117,9 +117,10 @@ struct Job : AttentionProblem {
   FDOPS_HOST_DEVICE bool prepares_decode_queries() const { return prepares_queries && !runs_prefill && !shared_keys; }
   FDOPS_HOST_DEVICE int widest_dim() const { return larger(head_dim, value_dim); }
 
-  bool has_options() const {
+  bool has_options() const { return q_norm.data || k_norm.data || has_options_besides_norms(); }
+  bool has_options_besides_norms() const {
     return !vector_qkv || !rotates_in_slices || !causal || window != kMaxContext || softcap != 0 || batch_invariant ||
-           share_prefixes || sinks || lse || q_norm.data || k_norm.data || positions.data;
+           share_prefixes || sinks || lse || positions.data;
   }
 
   // The same job, if it has no options, but the compiler can drop their code. Even unused, that code would cost a short

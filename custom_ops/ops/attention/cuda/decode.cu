@@ -239,11 +239,24 @@ int shared_bytes(const Job& p, const Card& card) {
   return larger<int>(sizeof(Shared<C>) - unused_rows * 2 * C::kDim, card.shared_bytes_per_sm / 3);
 }
 
+// Many models have norms and no other option. Their usual types get kernels of their own, which save a microsecond.
+template <typename Run>
+void with_decode_config(const Job& p, Run run) {
+  with_config(p, [&](auto config) {
+    using C = decltype(config);
+    constexpr bool kIsUsual = std::is_same_v<typename C::T, nv_bfloat16> && !std::is_same_v<typename C::Cache, int8_t>;
+    if constexpr (C::kVariant == Variant::kOptions && C::kDim == 128 && kIsUsual) {
+      if (!p.has_options_besides_norms()) return run(Config<typename C::T, typename C::Cache, 128, Variant::kNorms>{});
+    }
+    run(config);
+  });
+}
+
 }  // namespace
 
 int decode_ctas(const Job& p, const Card& card) {
   int ctas = 0;
-  with_config(p, [&](auto config) {
+  with_decode_config(p, [&](auto config) {
     using C = decltype(config);
     ctas = resident_ctas(decode<C>, kThreads<C>, shared_bytes<C>(p, card), card);
   });
@@ -251,7 +264,7 @@ int decode_ctas(const Job& p, const Card& card) {
 }
 
 void launch_decode(const Job& p, const Context& context) {
-  with_config(p, [&](auto config) {
+  with_decode_config(p, [&](auto config) {
     using C = decltype(config);
     const dim3 grid(p.decode_line.adjacent_heads, p.decode_line.shares);
     launch(decode<C>, {grid, kThreads<C>, shared_bytes<C>(p, context.card)}, context, p);

@@ -185,7 +185,8 @@ void launch_paged(const Job& p, const Context& context) {
 
 void launch_finish(const Job& p, const Context& context) {
   if (!p.paged) return launch_variant<Variant::kDense>(p, context);
-  p.has_options() ? launch_paged<Variant::kOptions>(p, context) : launch_paged<Variant::kPlain>(p, context);
+  p.has_options_besides_norms() ? launch_paged<Variant::kOptions>(p, context)
+                                : launch_paged<Variant::kPlain>(p, context);
 }
 
 void launch_latent_finish(const Job& p, const Context& context) { launch_variant<Variant::kLatent>(p, context); }

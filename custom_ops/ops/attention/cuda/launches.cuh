@@ -51,8 +51,9 @@ FDOPS_HOST_DEVICE bool decode_notes_cuts(const Job& p) { return p.batch > 32; }
 // The softmax takes the maximum before it scales, so the scale's sign goes into Q and only its size stays.
 __device__ __forceinline__ float scale_sign(const Job& p) { return (p.scale > 0) - (p.scale < 0); }
 
-// Which calls a kernel is compiled for: paged attention without and with options, dense attention, or latent attention.
-enum class Variant { kPlain, kOptions, kDense, kLatent };
+// Which calls a kernel is compiled for: paged attention with no options, with the norms of Q and K alone, or with any;
+// dense attention; or latent attention.
+enum class Variant { kPlain, kNorms, kOptions, kDense, kLatent };
 
 // The same job, with constants for all that the variant fixes, so that the compiler drops the other variants' code.
 template <Variant kVariant>
@@ -60,6 +61,10 @@ __device__ __forceinline__ Job specialized(const Job& job) {
   Job p = kVariant == Variant::kOptions ? job : job.without_options();
   p.paged = kVariant != Variant::kDense;
   if constexpr (kVariant != Variant::kLatent) p.skipped = nullptr;
+  if constexpr (kVariant == Variant::kNorms) {
+    p.q_norm = job.q_norm;
+    p.k_norm = job.k_norm;
+  }
   if constexpr (kVariant == Variant::kDense) {
     p.vector_qkv = job.vector_qkv;
     p.causal = job.causal;
