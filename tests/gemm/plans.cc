@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "ops/gemm/costs.cc"
 #include "ops/gemm/plan.cc"
 
 namespace {
@@ -33,6 +34,7 @@ GemmShape random_shape() {
   if (shape.tma_output) shape.n = round_up<int64_t>(shape.n, 8);
   shape.format = kFormats[generator() % std::size(kFormats)];
   shape.must_swap = has_block_scales(shape.format) && generator() % 2;
+  shape.fast_accum = shape.format == GemmFormat::kE4m3 && generator() % 2;
   return shape;
 }
 
@@ -42,7 +44,7 @@ void check_memory(const GemmPlan& plan, const GemmShape& shape) {
   require(can_run(plan, shape), "no kernel", shape, plan);
   require(layout.persistent || shape.kernel(plan).can_split(), "no epilogue", shape, plan);
   require(layout.stages >= 3, "too few stages", shape, plan);
-  require((layout.shared_bytes + 1024) * plan.ctas_per_sm <= 228 * 1024, "too much shared memory", shape, plan);
+  require((layout.shared_bytes + 1024) * layout.ctas_per_sm <= 228 * 1024, "too much shared memory", shape, plan);
   require(layout.persistent || plan.tile_m() * layout.partial_pitch * 4 <= stages_bytes, "sums do not fit", shape,
           plan);
 }
@@ -85,6 +87,7 @@ void check_grouped(GemmShape shape) {
   if (shape.format == GemmFormat::kE5m2) return;
   shape.n = round_up<int64_t>(shape.n, 16);
   shape.tma_output = true;
+  shape.fast_accum = false;
   const int most_rows = log_uniform(400);
   const int tile_m = choose_grouped_tile_m(shape, most_rows / 2);
   const int groups = log_uniform(20);

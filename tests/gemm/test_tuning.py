@@ -28,7 +28,8 @@ PLAN = Plan(128, 128, 0, 1, 1, 3, 1)  # which the built-in choice would not make
 # A file of version 1 may name any of these as (rows, columns), so each must load in every release.
 VERSION_1_TILES = [(64, columns) for columns in (16, 32, 48, 64, 80, 96)] + [(256, 128)]
 VERSION_1_TILES += [(128, columns) for columns in (16, 48, 64, 80, 96, 128, 160, 192, 208)]
-LATER_TILES = [(128, columns) for columns in (112, 120, 136, 144, 152, 168, 176)] + [(256, 112)]  # since 0.2.0
+LATER_TILES = [(128, columns) for columns in (104, 112, 120, 136, 144, 152, 168, 176)]  # since 0.2.0
+LATER_TILES += [(192, columns) for columns in (80, 96, 104, 112, 128)] + [(256, 96), (256, 112), (256, 120)]
 
 needs_hopper = unittest.skipUnless(CUDA_KERNELS and info.backend(NAME) == "sm90", "only Hopper has plans")
 

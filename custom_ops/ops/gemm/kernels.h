@@ -41,14 +41,15 @@ struct GemmTile {
   int rows, columns;
   constexpr bool operator==(GemmTile other) const { return rows == other.rows && columns == other.columns; }
   constexpr int area() const { return rows * columns; }
-  constexpr int warpgroups() const { return rows == 64 ? 1 : 2; }
+  constexpr int warpgroups() const { return rows == 256 ? 2 : rows / 64; }
 };
 
 // Tuning files name them, so none may go.
 constexpr GemmTile kGemmTiles[] = {{64, 16},   {64, 32},   {64, 48},   {64, 64},   {64, 80},   {64, 96},   {128, 16},
-                                   {128, 32},  {128, 48},  {128, 64},  {128, 80},  {128, 96},  {128, 112}, {128, 120},
-                                   {128, 128}, {128, 136}, {128, 144}, {128, 152}, {128, 160}, {128, 168}, {128, 176},
-                                   {128, 192}, {128, 208}, {256, 112}, {256, 128}};
+                                   {128, 32},  {128, 48},  {128, 64},  {128, 80},  {128, 96},  {128, 104}, {128, 112},
+                                   {128, 120}, {128, 128}, {128, 136}, {128, 144}, {128, 152}, {128, 160}, {128, 168},
+                                   {128, 176}, {128, 192}, {128, 208}, {192, 80},  {192, 96},  {192, 104}, {192, 112},
+                                   {192, 128}, {256, 96},  {256, 112}, {256, 120}, {256, 128}};
 
 // Block scales reach shared memory in a ring of batches. A batch has a row of scales for each of several parts of K.
 constexpr int kGemmScaleBatches = 2;
@@ -86,7 +87,7 @@ struct GemmKernel {
     if (tile == GemmTile{128, 32}) return false;  // it is for groups
     // These only fill gaps between the others' waves.
     if (tile.columns % 16 != 0) return format == GemmFormat::kE4m3 && swapped;
-    if (tile.columns == 112) return format == GemmFormat::kE4m3;
+    if (tile.columns == 112 || tile.rows == 192 || tile == GemmTile{256, 96}) return format == GemmFormat::kE4m3;
     // Smaller tiles wait for memory, so fast_accum would gain them nothing.
     if (format == GemmFormat::kE4m3FastAccum) return tile.area() >= 128 * 128;
     if (format == GemmFormat::kBlocks) {

@@ -11,67 +11,52 @@ namespace {
 constexpr int kSharedBytesPerSm = 228 * 1024, kReservedBytesPerCta = 1024;
 constexpr size_t kRememberedShapes = 4096;
 
-// A cluster stays within one group of SMs, so clusters of more than two leave some unused.
-int usable_sms(const GemmPlan& plan, int sms) { return plan.cluster_size() > 2 ? sms - sms / 8 : sms; }
+// The weights that all CTAs together load in one step.
+double step_megabytes(const GemmPlan& plan, const GemmShape& shape) {
+  return 1e-6 * kGemmStepK * shape.n * plan.splits * std::max(shape.row_tiles, 1);
+}
+
+// The next three let a GEMM overlap its neighbours in a model's layer. They were tuned on an H100 SXM.
+//
+// With few tokens it prefetches for as long as it waits, no faster than memory delivers, since a queue would delay the
+// kernel that it waits for. It takes every third pair of steps, so that memory is busy with the others while it reads
+// those from L2. With more tokens, any more than the first 2 MB delay the loads that the first steps wait for.
+GemmPrefetch choose_prefetch(const GemmPlan& plan, const GemmShape& shape) {
+  constexpr double kCyclesPerMegabyte = 550;
+  const double pair = 2 * step_megabytes(plan, shape);
+  const auto pairs_in = [&](double megabytes, double most) { return int(std::min(megabytes / pair + .75, most)); };
+  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 6, int(kCyclesPerMegabyte * std::min(pair, 100.))};
+  return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0};
+}
+
+// The next kernel takes about as long to launch as these steps take.
+int early_steps(const GemmPlan& plan, const GemmShape& shape) {
+  const bool few_tokens = shape.m <= kGemmFewTokens && shape.row_tiles == 0;
+  const double megabytes = few_tokens ? std::min(4., 1e-6 * shape.n * shape.k / 4) : 2;
+  return megabytes / step_megabytes(plan, shape) + .5;
+}
+
+// 7 MB in flight keep memory busy, and the shared memory that this leaves lets the next kernels start. But a CTA must
+// stay too large for an SM to take more than `ctas_per_sm`, since one SM cannot load as fast as that would need.
+int enough_stages(const GemmPlan& plan, const GemmShape& shape, int ctas_per_sm) {
+  const GemmKernel kernel = shape.kernel(plan);
+  const int too_few_bytes = kSharedBytesPerSm / (ctas_per_sm + 1) - kReservedBytesPerCta - kernel.control_bytes();
+  return std::max({4, too_few_bytes / kernel.stage_bytes() + 1, int(7 / step_megabytes(plan, shape) + .5)});
+}
 
 bool is_worth_trying(const GemmPlan& plan, const GemmShape& shape, int sms) {
-  const bool few_tokens = shape.m <= 32, shares = plan.cluster_m * plan.cluster_n > 1;
+  const bool shares = plan.cluster_m * plan.cluster_n > 1;
   const bool smallest = plan.tile_m() == (plan.swapped ? 16 : 64);
   if (plan.tile_m() >= 2 * shape.m && !smallest) return false;
-  if (shares && (few_tokens || plan.splits > 2)) return false;
+  if (shares && (shape.m <= 32 || plan.splits > 2)) return false;
   if (shape.m <= plan.tile_m() * (plan.cluster_m - 1) || shape.n <= plan.tile_n() * (plan.cluster_n - 1)) return false;
   if (!can_run(plan, shape)) return false;
   const GemmLayout layout = lay_out(plan, shape, sms);
   if (plan.swapped && shape.m > 600 && !layout.persistent && !shape.must_swap) return false;
   const int64_t ctas = int64_t{layout.clusters} * plan.cluster_size();
   if (!layout.persistent && ctas > sms && plan.ctas_per_sm < shape.kernel(plan).most_ctas_per_sm()) return false;
-  const int resident = (plan.splits == 6 ? sms * 3 / 4 : usable_sms(plan, sms)) * plan.ctas_per_sm;
+  const int resident = (plan.splits == 6 ? sms * 3 / 4 : plan.usable_sms(sms)) * plan.ctas_per_sm;
   return plan.splits == 1 || (ctas <= resident && ceil_div<int64_t>(shape.k, kGemmStepK) >= 2 * plan.splits);
-}
-
-// The constants are microseconds, fitted on an H100 SXM so that the least estimate picks a fast plan. They rank plans
-// better than they predict times.
-double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int sms) {
-  const GemmLayout layout = lay_out(plan, shape, sms);
-  const bool paired = plan.ctas_per_sm == 2, shares = plan.cluster_m * plan.cluster_n > 1;
-  const double tiles = double(layout.clusters_m) * layout.clusters_n * plan.cluster_size();
-  const double tiles_per_sm = std::ceil(tiles / usable_sms(plan, sms));
-  const double rounds = std::ceil(tiles_per_sm / plan.ctas_per_sm);
-  const double area = plan.tile.area() / 1e3, tokens = std::min<int64_t>(shape.m, plan.tile_m());
-
-  // CTAs on one SM share its tensor cores and its link to L2, but wait for wgmma and for memory side by side.
-  const double crowding = paired ? 0.0763 * std::min(tiles / sms, 1.) : 0;
-  const bool has_blocks = has_block_scales(shape.format);
-  const int column_scales = has_blocks && !plan.swapped ? shape.kernel(plan).column_scales() : 1;
-  const double by_area = 0.0165 * (1 + 0.01 * (column_scales - 1));
-  const double work = std::max(by_area * area, 0.00116 * (tokens + plan.tile_n()));
-  const double promotion = has_blocks ? 1.145 : 1;
-  const double waits = std::max(promotion * (0.125 + 0.0112 * area / plan.tile.warpgroups()), 1.02 / layout.stages);
-  const double steps = ceil_div<int64_t>(shape.k, kGemmStepK * plan.splits);
-  const double on_chip = steps * std::max((tiles_per_sm + crowding) * work, rounds * waits);
-
-  // The weights cost more with each further cluster that reads them.
-  const double x_megabytes = 1e-6 * shape.m * shape.k, weight_megabytes = 1e-6 * shape.n * shape.k;
-  const double memory = 0.292 * (x_megabytes + weight_megabytes) + 0.292e-6 * shape.m * shape.n;
-  const double rereads =
-      (shape.m <= 128 ? 0.0782 : 0.0464) * weight_megabytes * std::log2(std::min(layout.clusters_m, 8));
-  const double loop = std::pow(std::pow(on_chip, 8) + std::pow(memory, 8), 1. / 8) + rereads;
-
-  const double by_tma = (plan.tile.columns % 32 ? 0.076 : 0.0637) * area;
-  const double by_partials =
-      0.137 * area + 0.234e-3 * tokens * plan.tile_n() + (plan.swapped ? 0.142 : 0.195) * plan.splits;
-  const double start = (!paired ? 0.638 : tiles > sms ? 0.436 : 0) + (shares ? 0.1 : 0);
-  const double uneven = plan.splits == 3 ? 0.0521 * memory : 0;
-  // CTAs that share loads wait for each other, which shows when they have few stages.
-  const double lockstep = !shares ? 0 : paired ? 0.08 : plan.tile.rows == 256 ? 0.04 : 0;
-  const double late_loads = shares ? 0.222 * memory / layout.stages : 0;
-  // With many tokens and several waves, every row that a CTA loads from L2 shows in the time, so sharing them pays.
-  const double rows_loaded = tokens / plan.cluster_n + double(plan.tile_n()) / plan.cluster_m;
-  const double from_l2 = shape.m > 800 && tiles_per_sm > 1 ? 0.00026 * steps * tiles / sms * rows_loaded : 0;
-  // A swapped tile stores shorter rows, so it has to save work to be chosen.
-  const double short_rows = plan.swapped && layout.persistent ? 0.016 : 0;
-  const double epilogues = rounds * (layout.persistent ? by_tma : by_partials);
-  return start + (1 + lockstep + short_rows) * loop + late_loads + from_l2 + uneven + epilogues;
 }
 
 }  // namespace
@@ -94,7 +79,7 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   layout.band = kernel.grouped ? 1 : std::min(2048 / (plan.tile_m() * plan.cluster_m), layout.clusters_m);
   layout.persistent = shape.tma_output && plan.splits == 1 && kernel.can_persist();
   const int64_t units = int64_t{layout.clusters_m} * layout.clusters_n;
-  const int resident = std::max(usable_sms(plan, sms) * plan.ctas_per_sm / plan.cluster_size(), 1);
+  const int resident = std::max(plan.usable_sms(sms) * plan.ctas_per_sm / plan.cluster_size(), 1);
   layout.clusters = std::min<int64_t>(units, layout.persistent ? resident : INT32_MAX);
   layout.alternates = layout.persistent && units > layout.clusters && shape.kernel(plan, true).exists();
 
@@ -103,19 +88,22 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   const int stage_bytes = kernel.stage_bytes();
   const int staging_bytes = reuses_stages ? 0 : kernel.staging_bytes();
   const int budget = kSharedBytesPerSm / plan.ctas_per_sm - kReservedBytesPerCta - kernel.control_bytes();
-  layout.stages = std::min((budget - staging_bytes) / stage_bytes, kGemmMaxStages);
+  layout.stages = layout.most_stages = std::min((budget - staging_bytes) / stage_bytes, kGemmMaxStages);
+  layout.ctas_per_sm = plan.ctas_per_sm;
+  if (shape.m <= 16 && plan.tile_m() == 16 && plan.ctas_per_sm == 2) {
+    // The smallest tile has registers for a third CTA, which spares a large weight a second wave.
+    if (plan.tile_n() == 64 && units * plan.cluster_size() > 2 * sms) layout.ctas_per_sm = 3;
+    layout.stages = std::min(layout.most_stages, enough_stages(plan, shape, layout.ctas_per_sm));
+  }
   layout.partial_pitch = plan.tile_n() + (plan.swapped ? 4 : 8);  // no bank conflicts either way
   layout.staging_offset = reuses_stages ? 0 : layout.stages * stage_bytes;
   layout.control_offset = layout.stages * stage_bytes + staging_bytes;
   layout.shared_bytes = layout.control_offset + kernel.control_bytes();
 
-  // Tuned on an H100 SXM. More prefetching delays the loads that the first steps wait for.
-  const double step_megabytes = 1e-6 * kGemmStepK * shape.n * plan.splits * std::max(shape.row_tiles, 1);
-  const double prefetch_megabytes = shape.m <= 64 ? 4 : shape.m <= 256 ? 2 : 0;
   const bool groups_fit_tiles = plan.tile_m() < (shape.must_swap ? 64 : 128);  // any size of group takes the tallest
   layout.streams_weights = kernel.grouped ? groups_fit_tiles : layout.clusters_m == 1;
-  layout.prefetch_steps = std::min(prefetch_megabytes / step_megabytes + .5, 16.);
-  layout.early_steps = 2 / step_megabytes + .5;
+  layout.prefetch = choose_prefetch(plan, shape);
+  layout.early_steps = early_steps(plan, shape);
   return layout;
 }
 
@@ -163,8 +151,9 @@ std::vector<GemmPlan> gemm_candidates(const GemmShape& shape, int sms) {
 
 // Ranking the candidates takes the host longer than a small GEMM takes the card.
 GemmPlan choose_gemm_plan(const GemmShape& shape, int sms) {
-  thread_local std::map<std::tuple<int64_t, int64_t, int64_t, bool, GemmFormat, bool, int>, GemmPlan> remembered;
-  const std::tuple key{shape.m, shape.n, shape.k, shape.tma_output, shape.format, shape.must_swap, sms};
+  thread_local std::map<std::tuple<int64_t, int64_t, int64_t, bool, GemmFormat, bool, bool, int>, GemmPlan> remembered;
+  const std::tuple key{shape.m,      shape.n,         shape.k,          shape.tma_output,
+                       shape.format, shape.must_swap, shape.fast_accum, sms};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kRememberedShapes) remembered.clear();
   return remembered[key] = gemm_candidates(shape, sms).front();
@@ -186,7 +175,7 @@ GemmPlan choose_grouped_plan(const GemmShape& shape, int tile_m, int sms) {
     const int64_t tiles = shape.row_tiles * ceil_div<int64_t>(shape.n, plan.tile_n());
     for (const int splits : {4, 2}) {
       plan.splits = splits;
-      if (tiles * splits <= usable_sms(plan, sms) && shape.k >= 4 * splits * kGemmStepK) return plan;
+      if (tiles * splits <= plan.usable_sms(sms) && shape.k >= 4 * splits * kGemmStepK) return plan;
     }
     plan.splits = 1;
     return plan;

@@ -8,6 +8,8 @@
 
 namespace fdops {
 
+constexpr int kGemmFewTokens = 64;  // up to here, a GEMM takes as long as reading its weights
+
 struct GemmPlan {
   GemmTile tile;
   bool swapped;              // the weights are the tile's rows and the tokens its columns
@@ -18,6 +20,8 @@ struct GemmPlan {
   constexpr int tile_m() const { return swapped ? tile.columns : tile.rows; }
   constexpr int tile_n() const { return swapped ? tile.rows : tile.columns; }
   constexpr int cluster_size() const { return cluster_m * cluster_n * splits; }
+  // A cluster stays within one group of SMs, so clusters of more than two leave some unused.
+  constexpr int usable_sms(int sms) const { return cluster_size() > 2 ? sms - sms / 8 : sms; }
   constexpr bool operator==(const GemmPlan& other) const {
     return tile == other.tile && swapped == other.swapped && cluster_m == other.cluster_m &&
            cluster_n == other.cluster_n && splits == other.splits && ctas_per_sm == other.ctas_per_sm;
@@ -44,6 +48,14 @@ struct GemmShape {
 
 GemmShape gemm_shape(const GemmProblem& problem);
 
+// Which of its first tile's weights a CTA fetches into L2 while it waits for the previous kernel. L2 reads 256 bytes of
+// a row at a time, so asking for one step brings a pair.
+struct GemmPrefetch {
+  int pairs;   // at most
+  int stride;  // steps from one pair to the next. The pairs in between follow in later passes.
+  int cycles;  // from one pair to the next
+};
+
 // What follows from a plan.
 struct GemmLayout {
   int clusters_m, clusters_n;  // to cover the output
@@ -51,13 +63,14 @@ struct GemmLayout {
   bool persistent;             // CTAs take tile after tile, and stage their output; otherwise each has one
   int clusters;                // to launch
   bool alternates;             // as in GemmKernel
-  int stages;
-  int partial_pitch;   // floats between tokens in a tile's partial sums, which reuse the stages' memory
-  int staging_offset;  // of the output; 0 where a CTA's only tile reuses the stages' memory
+  int ctas_per_sm;             // the plan's, or more where that many fit
+  int stages, most_stages;     // that it takes, and that there is room for
+  int partial_pitch;           // floats between tokens in a tile's partial sums, which reuse the stages' memory
+  int staging_offset;          // of the output; 0 where a CTA's only tile reuses the stages' memory
   int control_offset, shared_bytes;
   bool streams_weights;  // each is read once, so it need not stay in L2
-  int prefetch_steps;    // of the weights, fetched into L2 while the previous kernel ends
-  int early_steps;       // before a CTA's last load, at which it lets the next kernel start
+  GemmPrefetch prefetch;
+  int early_steps;  // before a CTA's last load, at which it lets the next kernel start
 };
 
 GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms);
@@ -67,6 +80,8 @@ cuda::TileScheduler tile_scheduler(const GemmPlan& plan, const GemmShape& shape,
 
 // Whether there is a kernel that can run this plan.
 bool can_run(const GemmPlan& plan, const GemmShape& shape);
+
+double estimated_microseconds(const GemmPlan& plan, const GemmShape& shape, int sms);
 
 // Every valid plan that does not plainly waste the card, the likeliest to be fastest first.
 std::vector<GemmPlan> gemm_candidates(const GemmShape& shape, int sms);

@@ -40,6 +40,7 @@ Schedule make_schedule(const GemmProblem& problem, const RowTiles& row_tiles, co
   s.staging_offset = layout.staging_offset;
   s.control_offset = layout.control_offset;
   s.early_steps = layout.early_steps;
+  s.prefetch = layout.prefetch;
   s.partial_pitch = layout.partial_pitch;
   s.tokens_per_split = ceil_div(std::min<int>(problem.m, plan.tile_m()), plan.splits);
   s.swapped = plan.swapped;
@@ -80,7 +81,6 @@ void gemm_sm90(const GemmProblem& problem, const RowTiles& row_tiles, OutputGaps
     feed.offset = is_x == plan.swapped ? plan.tile.rows * kGemmStepK : 0;
     feed.bytes = halves * box_rows * sharers * kGemmStepK;
     feed.slice_rows = sharers > 1 ? box_rows : 0;
-    feed.prefetch_steps = layout.prefetch_steps;
   }
   if (layout.persistent && !kernel.grouped) args.out = output_map(problem, plan);
 

@@ -1,9 +1,9 @@
 // The GEMM for Hopper: out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n], where FP8 operands count times their scales.
 //
 // A CTA computes the tiles that ops/gemm/tiles.h gives it. Two warps stream the operands through a ring of
-// stages, two fetch scales and bias, and one or two warpgroups multiply. wgmma's own FP8 sums keep only about 14 bits,
-// so unless the caller asks for fast_accum each 128 of K starts from zero and is added to float32 registers. That is
-// also where block scales multiply in. Scales of whole rows wait for the epilogue.
+// stages, two fetch scales and bias, and one to three warpgroups multiply. wgmma's own FP8 sums keep only about 14
+// bits, so unless the caller asks for fast_accum each 128 of K starts from zero and is added to float32 registers. That
+// is also where block scales multiply in. Scales of whole rows wait for the epilogue.
 //
 // With many tokens, CTAs are persistent and pairs of them share an operand by multicast. With few, the weights become
 // wgmma's rows, and a cluster splits K so that every SM helps to read them.
@@ -32,7 +32,7 @@ __device__ __forceinline__ void consume(const Arguments& args, const Place& plac
     multiply_tile<C>(sums, s, place, rows, columns, warp_row, shared, progress, [] {});
     shared.factors_full.wait(phase);
 
-    // After a CTA's only tile, the stages are free once both warpgroups have left them.
+    // After a CTA's only tile, the stages are free once all warpgroups have left them.
     if (s.staging_offset == 0) cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);
     if constexpr (C::kSplits) {
       if (!(C::kPersistsPlain || C::kPersistsSwapped) || !s.persistent) {
@@ -102,6 +102,7 @@ __device__ __forceinline__ void set_up(const Arguments& args, const Place& place
     for (int i = 0; i < kGemmMaxStages; ++i) shared.empty[i].init(C::kTileThreads / 32 * place.sharers);
     shared.factors_empty.init(C::kTileThreads);
   } else if (warp == 2 && cute::elect_one_sync()) {
+    if constexpr (!C::kGrouped) shared.previous_ended.init(1);
     cute::prefetch_tma_descriptor(&args.operands[0]);
     cute::prefetch_tma_descriptor(&args.operands[1]);
   } else if (C::kBlockScales && warp == 3 && cute::elect_one_sync()) {
@@ -160,7 +161,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
     } else if (C::kGrouped && producer == 1 && s.x_rows) {
       gather_x<C>(args, place, tile, units, memory, shared);
     } else if (cute::elect_one_sync()) {
-      if (!C::kGrouped && producer == 0) prefetch_weights(args, place, tile);
+      if (!C::kGrouped && producer == 0) prefetch_weights(args, place, tile, shared.previous_ended);
       load_operand<C>(args, place, tile, units, producer == 1, memory, shared);
     }
   }

@@ -8,14 +8,24 @@ namespace fdops::cuda::gemm90 {
 constexpr int kFactorLoaders = 64;
 
 // The previous kernel may still be writing the weights. L2 is coherent, so a prefetch is safe where a load is not.
-__device__ __forceinline__ void prefetch_weights(const Arguments& args, const Place& place, const Tile& tile) {
-  const Feed& feed = args.feeds[0];
+// It stops once that kernel has ended, since the loads can then begin.
+__device__ __forceinline__ void prefetch_weights(const Arguments& args, const Place& place, const Tile& tile,
+                                                 Barrier& previous_ended) {
   if (tile.m > place.m * args.schedule.tiles.m.tile) return;  // the first tokens' CTAs do it for all
-  const int row = tile.n + place.m * feed.slice_rows;
-  const int end = place.first_step + min(place.steps, feed.prefetch_steps);
+  const GemmPrefetch& prefetch = args.schedule.prefetch;
+  const int row = tile.n + place.m * args.feeds[0].slice_rows;
+  uint32_t due = clock();
+  int left = prefetch.pairs;
 #pragma unroll 1
-  for (int step = place.first_step; step < end; ++step) {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&args.operands[0], step * kGemmStepK, row);
+  for (int first = 0; first < prefetch.stride; first += 2) {
+#pragma unroll 1
+    for (int step = first; step < place.steps; step += prefetch.stride, due += prefetch.cycles) {
+      if (--left < 0) return;
+      do {
+        if (previous_ended.test_wait(0)) return;
+      } while (int(due - uint32_t(clock())) > 0);
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&args.operands[0], (place.first_step + step) * kGemmStepK, row);
+    }
   }
 }
 
@@ -42,6 +52,7 @@ __device__ __forceinline__ void load_operand(const Arguments& args, const Place&
 
   // A grouped GEMM has waited already, unless its weights were ready early.
   if (is_x || !C::kGrouped) wait_for_previous_kernel();
+  if (is_x && !C::kGrouped) shared.previous_ended.arrive();
   Cursor cursor;
   for_each_tile<C>(s, place, first_tile, units, [&](const Tile& tile, bool is_last) {
     const int row = (is_x ? tile.m : tile.group * C::kHalves * n + tile.n) + slice_row;

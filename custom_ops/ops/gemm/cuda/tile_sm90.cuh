@@ -16,7 +16,6 @@ struct Feed {
   int offset;      // of its tile in a stage, in bytes
   int bytes;       // that a stage receives
   int slice_rows;  // that each of two CTAs loads for both; 0 if a CTA loads its own
-  int prefetch_steps;
 };
 
 // The plan and its layout, as the kernel reads them.
@@ -27,6 +26,7 @@ struct Schedule {
   int steps, longer_splits;  // of K for each split; the first few take one more
   int stages, staging_offset, control_offset;
   int early_steps;  // before its last load, at which a CTA lets the next kernel start
+  GemmPrefetch prefetch;
   int partial_pitch, tokens_per_split;
   bool swapped, persistent;
   bool quads_aligned;  // four outputs from any multiple of four on are in one row and can be stored at once
@@ -70,7 +70,7 @@ struct Config {
   static constexpr int kSlabs = kHalves * kRows * 2 / kTileThreads;  // of 64 rows, for each warpgroup
   static constexpr int kStageBytes = kernel().stage_bytes();
   // Consumers that need more than an even share of the registers take them from the producers.
-  static constexpr int kRegisters = kRows * kColumns >= 128 * 128 ? 232 : 0;
+  static constexpr int kRegisters = kConsumers == 3 * 128 ? 152 : kRows * kColumns >= 128 * 128 ? 232 : 0;
 
   // A part is the bytes of K that wgmma sums before they are promoted: added to float32 registers, times their block
   // scales if they have any.
@@ -95,6 +95,7 @@ struct Config {
     Barrier full[kGemmMaxStages], empty[kGemmMaxStages];
     Barrier scales_full[kGemmScaleBatches], scales_empty[kGemmScaleBatches];
     Barrier factors_full, factors_empty;  // which also guard `tile`
+    Barrier previous_ended;               // the kernel before this one
     alignas(16) Tile tile;
     float factors[kRows + kColumns + std::max(kRows, kColumns)];
     float scales[kGemmScaleBatches][kGemmBatchParts][kBlockScales ? kScalePitch : 1];
