@@ -26,6 +26,12 @@ LoadedKernel& load(const void* kernel, int shared_bytes, const Card& card) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");
     loaded.shared_limit = shared_bytes;
+    // An SM cannot take shared memory from its L1 cache while a CTA runs, and the next kernel may need it by then.
+    if (card.can_overlap) {
+      constexpr int kAll = cudaSharedmemCarveoutMaxShared;
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kAll),
+            "reserving shared memory");
+    }
   }
   return loaded;
 }

@@ -81,9 +81,7 @@ __global__ void __launch_bounds__(kMaxThreads) span_kernel(RowwiseProblem p) {
   constexpr bool kNormalizes = F::kKind == Kind::kRmsNorm;
   constexpr bool kHoldsRow = kNormalizes && kRuns > 1;
   if (kNormalizes && blockIdx.x == 0) prefetch_weight<typename F::Weight, kWidth>(p);
-  // In this order a GEMM that follows meets an empty card, and its CTAs spread evenly over the SMs.
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  wait_for_input<F>();
 
   const int64_t span = blockDim.x * kRuns * kWidth;
   float y[kRuns][kWidth];

@@ -143,6 +143,17 @@ __device__ __forceinline__ void prefetch_weight(const RowwiseProblem& p) {
   }
 }
 
+// A GEMM usually follows. With few rows it may start at once, and prefetch its weights while this kernel waits and
+// runs. With more, it does better to meet an empty card, where its CTAs spread evenly over the SMs. So it does after
+// SwiGLU, since the long GEMM before that needs all of memory's bandwidth to its end.
+template <typename F>
+__device__ __forceinline__ void wait_for_input() {
+  constexpr int kFewRows = 16;
+  if (F::kKind != Kind::kSwiglu && gridDim.x <= kFewRows) let_next_kernel_start();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 // What turns some y into FP8 values.
 struct Scaling {
   float factor;  // RMSNorm's, or 1
