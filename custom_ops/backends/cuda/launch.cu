@@ -26,12 +26,6 @@ LoadedKernel& load(const void* kernel, int shared_bytes, const Card& card) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");
     loaded.shared_limit = shared_bytes;
-    // An SM cannot take shared memory from its L1 cache while a CTA runs, and the next kernel may need it by then.
-    if (card.can_overlap) {
-      constexpr int kAll = cudaSharedmemCarveoutMaxShared;
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kAll),
-            "reserving shared memory");
-    }
   }
   return loaded;
 }
@@ -56,7 +50,7 @@ int resident_ctas_untyped(const void* kernel, int threads, int shared_bytes, con
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Context& context,
                     const void* const* arguments) {
   const auto& [grid, threads, shared_bytes, cluster] = shape;
-  CUlaunchAttribute attributes[2];
+  CUlaunchAttribute attributes[3];
   CUlaunchConfig config{grid.x, grid.y, grid.z, threads.x, threads.y, threads.z};
   config.sharedMemBytes = shared_bytes;
   config.hStream = static_cast<CUstream>(context.stream);
@@ -71,6 +65,15 @@ void launch_untyped(const void* kernel, const LaunchShape& shape, const Context&
     attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attribute.value.clusterDim = {cluster.x, cluster.y, cluster.z};
   }
+#if CUDA_VERSION >= 13000  // not every driver for CUDA 12 has this attribute
+  // An SM cannot take shared memory from its L1 cache while a CTA runs, and the next kernel may need it by then. Only a
+  // large grid that uses little shared memory is better off with the cache.
+  if (context.overlaps && (shared_bytes > 32 * 1024 || uint64_t{grid.x} * grid.y * grid.z <= 64)) {
+    CUlaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    attribute.value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+  }
+#endif
   static const auto start = FDOPS_DRIVER_FUNCTION(cuLaunchKernelEx);
   const CUfunction function = handle_of(kernel, shared_bytes, context.card);
   check(start(&config, function, const_cast<void**>(arguments), nullptr), "launching a kernel");

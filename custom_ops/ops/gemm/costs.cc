@@ -30,13 +30,15 @@ class Estimate {
     const double waits = std::max(promotion * (0.125 + 0.0112 * area_ / warpgroups()), 1.02 / layout_.most_stages);
     const double on_chip = steps_ * std::max((tiles_per_sm_ + crowding) * work, rounds_ * waits);
 
-    const double memory = 0.292 * (x_megabytes_ + weight_megabytes_ + 1e-6 * shape_.m * shape_.n);
+    // In a model's layer, much of a small weight is prefetched, and the CTAs have started, before they are needed.
+    const bool prefetched = shape_.m <= 16 && weight_megabytes_ < 12;
+    const double memory = (prefetched ? 0.25 : 0.292) * (x_megabytes_ + weight_megabytes_ + 1e-6 * shape_.m * shape_.n);
     const double loop = soft_maximum(on_chip, memory, 8) + 0.0782 * weight_rereads();
 
     // CTAs that share loads wait for each other, which shows when they have few stages.
     const double sharing = shares_ ? 0.1 + (paired_ ? 0.08 : 0) * loop + 0.222 * memory / layout_.most_stages : 0;
     const double uneven = plan_.splits == 3 ? 0.0521 * memory : 0;
-    const double start = !paired_ ? 0.638 : tiles_ > sms_ ? 0.436 : 0;
+    const double start = !paired_ ? 0.638 : tiles_ > sms_ && !prefetched ? 0.436 : 0;
     const double by_tma = (plan_.tile.columns % 32 ? 0.076 : 0.0637) * area_ + (plan_.swapped ? 0.016 * loop : 0);
     const double by_split = plan_.tile_m() == 16 ? 0.1 : plan_.swapped ? 0.142 : 0.195;
     const double by_partials = 0.137 * area_ + 0.234e-3 * tokens_ * plan_.tile_n() + by_split * plan_.splits;
@@ -64,7 +66,8 @@ class Estimate {
     const double l2_megabytes = 1e-6 * kGemmStepK * steps_ * tiles_ * rows_loaded;
     const double from_l2 = 0.0129 * (size + (shape_.m > 800 && tiles_per_sm_ > 1)) * l2_megabytes;
 
-    const double lockstep = (plan_.tile.rows == 256 ? 0.0395 * loop : 0) + 0.508 * memory / layout_.most_stages;
+    const double lockstep =
+        (paired_ || plan_.tile.rows == 256 ? 0.0395 * loop : 0) + 0.508 * memory / layout_.most_stages;
     const double sharing = shares_ ? (plan_.cluster_n == 2 ? 0.52 : 0.146) + lockstep : 0;
     const double start = !paired_ ? 0.697 : tiles_ > sms_ ? 1.03 : 0;
     return start + (1 + waste) * loop + from_l2 + sharing + rounds_ * epilogue();

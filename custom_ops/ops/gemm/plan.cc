@@ -19,20 +19,20 @@ double step_megabytes(const GemmPlan& plan, const GemmShape& shape) {
 // The next three let a GEMM overlap its neighbours in a model's layer. They were tuned on an H100 SXM.
 //
 // With few tokens it prefetches for as long as it waits, no faster than memory delivers, since a queue would delay the
-// kernel that it waits for. It takes every third pair of steps, so that memory is busy with the others while it reads
+// kernel that it waits for. It takes every fourth pair of steps, so that memory is busy with the others while it reads
 // those from L2. With more tokens, any more than the first 2 MB delay the loads that the first steps wait for.
 GemmPrefetch choose_prefetch(const GemmPlan& plan, const GemmShape& shape) {
-  constexpr double kCyclesPerMegabyte = 550;
+  constexpr double kCyclesPerMegabyte = 600;
   const double pair = 2 * step_megabytes(plan, shape);
   const auto pairs_in = [&](double megabytes, double most) { return int(std::min(megabytes / pair + .75, most)); };
-  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 6, int(kCyclesPerMegabyte * std::min(pair, 100.))};
+  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 8, int(kCyclesPerMegabyte * std::min(pair, 100.))};
   return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0};
 }
 
 // The next kernel takes about as long to launch as these steps take.
 int early_steps(const GemmPlan& plan, const GemmShape& shape) {
   const bool few_tokens = shape.m <= kGemmFewTokens && shape.row_tiles == 0;
-  const double megabytes = few_tokens ? std::min(4., 1e-6 * shape.n * shape.k / 4) : 2;
+  const double megabytes = few_tokens ? std::min(6., 1e-6 * shape.n * shape.k / 4) : 2;
   return megabytes / step_megabytes(plan, shape) + .5;
 }
 

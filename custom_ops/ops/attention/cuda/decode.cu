@@ -178,6 +178,13 @@ __device__ void prefetch(const Job& p, const Steps<DecodeTiling>& steps) {
 #endif
 }
 
+// Their weights are the only inputs of the helpers that the layer before has not left in L2.
+__device__ __forceinline__ void prefetch_norms(const Job& p) {
+  const void* weights = threadIdx.x % 2 ? p.q_norm.data : p.k_norm.data;
+  const int offset = threadIdx.x / 2 * 128;
+  if (blockIdx.y == 0 && weights && offset < 2 * p.head_dim) prefetch_to_l2(static_cast<const char*>(weights) + offset);
+}
+
 // Waits for the kernel before, unless that is prefill, and finds the CTA's share and its first steps.
 //
 // Before the wait, one warp finds them too and prefetches their keys, so that memory stays busy from one kernel to the
@@ -205,9 +212,10 @@ __global__ void __launch_bounds__(kThreads<C>, 2) decode(const __grid_constant__
   const Job p = specialized<C::kVariant>(job);
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+  if constexpr (C::kVariant == Variant::kNorms) prefetch_norms(p);
   DecodeShare share;
   Steps<DecodeTiling> steps = start_share<C>(p, share);
-  if (!decode_notes_cuts(p)) {
+  if (!p.decode_notes_cuts) {
     let_next_kernel_start();
   } else if (threadIdx.x == kThreads<C> - 32) {
     p.decode_cuts[blockIdx.y * gridDim.x + blockIdx.x] = share.cut(p, steps);

@@ -45,9 +45,6 @@ FDOPS_HOST_DEVICE bool decode_appends(const Job& p) {
 // Before a prefill kernel, append checks the sequences for finish, if there are no more than this. Each takes a CTA.
 constexpr int kMostCheckedByAppend = 512;
 
-// Finish works out a small batch's cuts again, beside decode. That would take too long for a large one.
-FDOPS_HOST_DEVICE bool decode_notes_cuts(const Job& p) { return p.batch > 32; }
-
 // The softmax takes the maximum before it scales, so the scale's sign goes into Q and only its size stays.
 __device__ __forceinline__ float scale_sign(const Job& p) { return (p.scale > 0) - (p.scale < 0); }
 
@@ -84,6 +81,8 @@ __device__ __forceinline__ Job specialized(const Job& job) {
 // All that the portable kernels are specialised on. Heads are padded with zeros to kDim.
 template <typename Activation, typename Stored, int kPaddedDim, Variant kCalls>
 struct Config {
+  // Within nested lambdas, nvcc can make decltype a reference for the host alone, whose kernel then does not exist.
+  static_assert(!std::is_reference_v<Activation> && !std::is_reference_v<Stored>);
   using T = Activation;
   using Cache = Stored;
   static constexpr int kDim = kPaddedDim;
@@ -127,20 +126,22 @@ void with_types(const Job& p, Run run) {
 template <typename T, typename Cache, int kDim>
 constexpr bool kHasPlainKernels = kDim <= 128 && (std::is_same_v<T, Cache> || std::is_same_v<T, nv_bfloat16>);
 
+template <typename T, typename Cache, typename Run>
+void with_config_of_types(const Job& p, Run run) {
+  with_padded_dim(p, [&](auto dim) {
+    constexpr int kDim = decltype(dim)::value;
+    if constexpr (kHasPlainKernels<T, Cache, kDim>) {
+      if (!p.has_options()) return run(Config<T, Cache, kDim, Variant::kPlain>{});
+    }
+    run(Config<T, Cache, kDim, Variant::kOptions>{});
+  });
+}
+
 // Calls run(Config<...>{}) with a paged job's.
 template <typename Run>
 void with_config(const Job& p, Run run) {
-  with_types(p, [&](auto activation, auto stored) {
-    using T = decltype(activation);
-    using Cache = decltype(stored);
-    with_padded_dim(p, [&](auto dim) {
-      constexpr int kDim = decltype(dim)::value;
-      if constexpr (kHasPlainKernels<T, Cache, kDim>) {
-        if (!p.has_options()) return run(Config<T, Cache, kDim, Variant::kPlain>{});
-      }
-      run(Config<T, Cache, kDim, Variant::kOptions>{});
-    });
-  });
+  with_types(
+      p, [&](auto activation, auto stored) { with_config_of_types<decltype(activation), decltype(stored)>(p, run); });
 }
 
 }  // namespace fdops::cuda

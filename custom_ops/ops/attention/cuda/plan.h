@@ -65,6 +65,9 @@ inline int64_t lay_out(Job& p, int decode_ctas, int prefill_ctas) {
   p.decode_line = decode_ctas > 0 ? make_line(decode_ctas, adjacent_heads(p.kv_heads), 0, decode_slot_rows)
                                   : make_line(prefill_ctas, 1, 0, decode_slot_rows);
   p.head_groups = Divisor(p.kv_heads / p.decode_line.adjacent_heads);
+  // Finish can work out a small batch's cuts while decode runs, but only on an SM that has room for it.
+  const double most_steps = double(p.batch) * p.kv_heads * p.max_blocks * p.block_size / DecodeTiling::kSize;
+  p.decode_notes_cuts = p.batch > 32 || (decode_ctas > 0 && !p.runs_prefill && 2 * most_steps > decode_ctas);
   if (prefill_ctas > 0) {
     p.prefill_line = make_line(prefill_ctas, 1, p.decode_line.slots(), p.batch_invariant ? 0 : prefill_tile_rows);
     p.per_wave = Divisor(p.prefill_line.shares);
