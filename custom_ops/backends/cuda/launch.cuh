@@ -2,7 +2,8 @@
 //
 // From Hopper on, every kernel is launched as a programmatic dependent, unless FDOPS_OVERLAP is 0: it may start while
 // the kernel before it still runs. So every kernel calls wait_for_previous_kernel() before it touches what that one may
-// still use, and some thread of it does so on every path, which keeps the order transitive.
+// still use, and some thread of it does so on every path, which keeps the order transitive. Until its wait returns,
+// still earlier kernels may be running too, since some let the next one start before they have waited.
 #pragma once
 
 #include <type_traits>
