@@ -1,7 +1,7 @@
 // Estimates of how long the Hopper GEMM takes with a plan.
 //
-// The constants are microseconds. They were fitted on an H100 SXM, to the times of some 25 plans on each of 2,000
-// random shapes, so that the least estimate picks a fast plan. They rank plans better than they predict times.
+// The constants are microseconds. They were fitted on an H100 SXM, to the times of many plans on random shapes, so that
+// the least estimate picks a fast plan. They rank plans better than they predict times.
 #include <algorithm>
 #include <cmath>
 
