@@ -47,7 +47,7 @@ class Estimate {
 
   // The tensor cores set the pace, and in the largest calls the card's power limit.
   double with_many_tokens() const {
-    const double work = std::max(by_area() * area_, 0.00101 * (tokens_ + plan_.tile_n()));
+    const double work = std::max(by_area_with_many_tokens() * area_, 0.00101 * (tokens_ + plan_.tile_n()));
     const double wgmma_wait = (promotes(kernel_.format) ? 1 : 0.712) * (0.144 + 0.00854 * area_ / warpgroups());
     const double waits = std::max(wgmma_wait, 1.07 / layout_.most_stages);
     const double on_chip = steps_ * std::max(tiles_per_sm_ * work, rounds_ * waits);
@@ -84,7 +84,7 @@ class Estimate {
   double weight_rereads() const { return weight_megabytes_ * std::log2(std::min(layout_.clusters_m, 8)); }
 
   // A step, for each thousand sums. Three warpgroups leave the tensor cores fewer gaps than two.
-  double by_area() const {
+  double by_area_with_many_tokens() const {
     if (!has_block_scales(shape_.format)) return warpgroups() == 3 ? 0.0171 : 0.0178;
     return plan_.swapped ? 0.0218 : 0.0161 + 0.000062 * further_column_scales();
   }

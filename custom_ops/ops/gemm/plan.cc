@@ -24,6 +24,7 @@ double step_megabytes(const GemmPlan& plan, const GemmShape& shape) {
 GemmPrefetch choose_prefetch(const GemmPlan& plan, const GemmShape& shape) {
   constexpr double kCyclesPerMegabyte = 600;
   const double pair = 2 * step_megabytes(plan, shape);
+  // A quarter of a pair counts as one. The bound on a pair's size keeps its cycles within an int.
   const auto pairs_in = [&](double megabytes, double most) { return int(std::min(megabytes / pair + .75, most)); };
   if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 8, int(kCyclesPerMegabyte * std::min(pair, 100.))};
   return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0};
