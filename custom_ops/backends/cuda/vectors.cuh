@@ -9,7 +9,15 @@ namespace fdops::cuda {
 template <typename T, int kWidth>
 struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Vector {
   T elements[kWidth];
-  __device__ float operator[](int i) const { return static_cast<float>(elements[i]); }
+
+  __device__ float operator[](int i) const {
+    if constexpr (sizeof(T) == 2 && kWidth > 1) {  // by pairs, which takes bfloat16 fewer instructions
+      const float2 pair = unpack_pair<T>(reinterpret_cast<const uint32_t*>(elements)[i / 2]);
+      return i % 2 ? pair.y : pair.x;
+    } else {
+      return static_cast<float>(elements[i]);
+    }
+  }
 };
 
 // As raw words, since the 16-bit types would be copied one by one.
@@ -44,6 +52,19 @@ __device__ __forceinline__ Vector<T, kWidth> round_vector(const float (&values)[
       reinterpret_cast<uint32_t*>(&vector)[i / 2] = pack_pair<T>(values[i], values[i + 1]);
   }
   return vector;
+}
+
+// sums += more, rounded to T.
+template <typename T, int kWidth>
+__device__ __forceinline__ void add_vector(Vector<T, kWidth>& sums, const Vector<T, kWidth>& more) {
+  if constexpr (kWidth == 1 || sizeof(T) == 4) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums.elements[i] = T(sums[i] + more[i]);
+  } else {
+    using Pair = std::conditional_t<std::is_same_v<T, half>, half2, nv_bfloat162>;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) reinterpret_cast<Pair*>(&sums)[i] += reinterpret_cast<const Pair*>(&more)[i];
+  }
 }
 
 // Calls visit with a value of the C++ type that a floating-point dtype stands for.

@@ -47,18 +47,27 @@ __device__ __forceinline__ void store_blocks(const RowwiseProblem& p, int64_t fi
   const bool is_given = F::kKind == Kind::kPlain && p.given_scale.data;
   const int64_t band = is_given ? p.band_of(blockIdx.x) : blockIdx.x;
   const int64_t first_scale = band * ((p.columns + width - 1) >> shift) + (first >> shift);
+  const int left = min(p.columns - first, int64_t{kMaxThreads * kRuns * kWidth});
+  const auto column_of = [](int run) -> int { return (run * blockDim.x + threadIdx.x) * kWidth; };
+
+  // With no branch between the runs, their chains of instructions overlap. A run past the end repeats the row's last
+  // one, so it leaves the last block's maximum as it is.
+  float scales[kRuns];
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    const int column = (run * blockDim.x + threadIdx.x) * kWidth;
-    // A run past the end repeats the row's last one, so it leaves the last block's maximum as it is.
-    const uint32_t largest = largest_in_block(y[run], width);
-    if (first + column >= p.columns) continue;
-    const int64_t index = first_scale + (column >> shift);
-    const float scale =
-        is_given ? nan_unless_usable(p.given_scale.data[index]) : fp8_row_scale(__uint_as_float(largest) * factor);
-    if (!is_given && (column & (width - 1)) == 0) p.out_scale[index] = scale;
-    divide(y[run], {factor, scale, is_given}, 1 / scale);
+    if (is_given) {
+      scales[run] = nan_unless_usable(p.given_scale.data[first_scale + (min(column_of(run), left - 1) >> shift)]);
+      divide(y[run], {factor, scales[run], true}, 1 / scales[run]);
+    } else {
+      scales[run] = scale_for_e4m3(y[run], largest_in_block(y[run], width), factor);
+    }
+  }
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const int column = column_of(run);
+    if (column >= left) break;
     store_e4m3(static_cast<uint8_t*>(p.out) + blockIdx.x * p.columns + first + column, y[run]);
+    if (!is_given && (column & (width - 1)) == 0) p.out_scale[first_scale + (column >> shift)] = scales[run];
   }
 }
 
@@ -81,6 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads) span_kernel(RowwiseProblem p) {
   constexpr bool kNormalizes = F::kKind == Kind::kRmsNorm;
   constexpr bool kHoldsRow = kNormalizes && kRuns > 1;
   if (kNormalizes && blockIdx.x == 0) prefetch_weight<typename F::Weight, kWidth>(p);
+  const float per_column = 1.f / p.columns;
   wait_for_input<F>();
 
   const int64_t span = blockDim.x * kRuns * kWidth;
@@ -93,7 +103,7 @@ __global__ void __launch_bounds__(kMaxThreads) span_kernel(RowwiseProblem p) {
     for (int64_t first = 0; first < p.columns; first += span) compute_span<F>(p, first, y, statistics);
   }
   if constexpr (kNormalizes) {
-    factor = rsqrtf(reduce_across_cta<true>({0, statistics.squares}).squares / p.columns + p.eps);
+    factor = rsqrtf(reduce_across_cta<true>({0, statistics.squares}).squares * per_column + p.eps);
   }
 
   const auto store = [&](int64_t first) {
@@ -128,10 +138,11 @@ void launch_function(const RowwiseProblem& p, const Context& context) {
   if (!takes_vectors(p)) return launch_spans<F, 1, 1>(p, context, most_threads);
   // RMSNorm's threads depend on the row's length alone, so a row's bits do not depend on its batch. The others have no
   // sum. They take one run a thread while the card has room for all those threads, and then two, for more loads in
-  // flight.
+  // flight. Small CTAs find room beside those of the kernel before.
   const bool one_run = kNormalizes ? p.columns > kMaxThreads * 2 * kWidth
                                    : p.rows * p.columns <= int64_t{context.card.sms} * kMaxThreads * kWidth;
-  one_run ? launch_spans<F, 1, kWidth>(p, context, most_threads) : launch_spans<F, 2, kWidth>(p, context, most_threads);
+  if (one_run) return launch_spans<F, 1, kWidth>(p, context, kNormalizes ? kMaxThreads : 128);
+  launch_spans<F, 2, kWidth>(p, context, most_threads);
 }
 
 }  // namespace

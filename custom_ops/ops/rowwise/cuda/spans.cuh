@@ -22,11 +22,11 @@ struct Statistics {
   float squares = 0;
 };
 
-// The bits of max|y|, or `largest` if that is more.
+// The bits of max|y|, or `largest` if that is more. The instruction's NaN has no sign.
 template <int kWidth>
 __device__ __forceinline__ uint32_t largest_bits(const float (&y)[kWidth], uint32_t largest = 0) {
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) largest = max(largest, __float_as_uint(y[i]) & INT32_MAX);
+  for (int i = 0; i < kWidth; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+r"(largest) : "f"(fabsf(y[i])));
   return largest;
 }
 
@@ -95,6 +95,7 @@ __device__ __forceinline__ void compute_span(const RowwiseProblem& p, int64_t fi
     if (kKind == Kind::kSwiglu || F::kResidual) others[run] = load_vector<kWidth>(other + column);
     if (kKind == Kind::kRmsNorm) weights[run] = load_vector<kWidth>(weight + column);
   }
+  __syncwarp();  // or ptxas would put off the weights' loads until the others have landed
 
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
@@ -105,11 +106,7 @@ __device__ __forceinline__ void compute_span(const RowwiseProblem& p, int64_t fi
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) y[run][i] = swiglu(y[run][i], others[run][i]);
     } else if constexpr (kKind == Kind::kRmsNorm) {
-      if constexpr (F::kResidual) {
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) y[run][i] += others[run][i];
-        xs[run] = round_vector<T>(y[run]);
-      }
+      if constexpr (F::kResidual) add_vector(xs[run], others[run]);
       if (p.out_sum && column < left) store_vector(static_cast<T*>(p.out_sum) + start + column, xs[run]);
       float squares = 0;
 #pragma unroll
@@ -178,15 +175,16 @@ __device__ __forceinline__ void divide(float (&y)[kWidth], const Scaling& by, fl
   }
 }
 
-// Divides values by the scale that the bits of their largest magnitude call for, and returns that. It matches
-// fp8_row_scale, but calls no routine for division, around which a kernel that is short of registers would spill.
+// Divides values * factor by the scale that they call for, and returns that. `largest` has the bits of max|values|.
+// It matches fp8_row_scale, but calls no routine for division, which would take branches and registers.
 template <int kWidth>
-__device__ __forceinline__ float scale_for_e4m3(float (&values)[kWidth], uint32_t largest) {
-  float quotient[] = {__uint_as_float(largest)};
+__device__ __forceinline__ float scale_for_e4m3(float (&values)[kWidth], uint32_t largest, float factor = 1) {
+  float quotient[] = {__uint_as_float(largest) * factor};
+  const bool is_zero = quotient[0] == 0;
   divide(quotient, {1, 448, false}, 1.f / 448);  // which makes Inf NaN
-  const float scale = largest == 0 ? 1 : quotient[0] < FLT_MIN ? FLT_MIN : quotient[0];
+  const float scale = is_zero ? 1 : quotient[0] < FLT_MIN ? FLT_MIN : quotient[0];
   const float rough = fast_reciprocal(scale);
-  divide(values, {1, scale, false}, fmaf(fmaf(-scale, rough, 1), rough, rough));
+  divide(values, {factor, scale, false}, fmaf(fmaf(-scale, rough, 1), rough, rough));
   return scale;
 }
 
