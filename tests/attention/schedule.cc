@@ -131,6 +131,7 @@ struct Run {
     }
     choose_kernels(p, on_hopper);
     slots = lay_out(p, p.runs_decode ? 2 * sms : 0, p.runs_prefill ? sms : 0);
+    thin_out_short_decode(p, sms);
     if (p.runs_prefill && on_hopper) prefill<HopperTiling, true>();
     if (!p.paged && !on_hopper) {
       p.head_dim <= 128 ? prefill<PortableTiling<128>, true>() : prefill<PortableTiling<256>, true>();

@@ -67,8 +67,8 @@ void launch_untyped(const void* kernel, const LaunchShape& shape, const Context&
   }
 #if CUDA_VERSION >= 13000  // not every driver for CUDA 12 has this attribute
   // An SM cannot take shared memory from its L1 cache while a CTA runs, and the next kernel may need it by then. Only a
-  // large grid that uses little shared memory is better off with the cache.
-  if (context.overlaps && (shared_bytes > 32 * 1024 || uint64_t{grid.x} * grid.y * grid.z <= 64)) {
+  // kernel that uses little shared memory is better off with the cache.
+  if (context.overlaps && shared_bytes > 32 * 1024) {
     CUlaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
     attribute.value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;

@@ -21,13 +21,16 @@ double step_megabytes(const GemmPlan& plan, const GemmShape& shape) {
 // With few tokens it prefetches for as long as it waits, no faster than memory delivers, since a queue would delay the
 // kernel that it waits for. It takes every fourth pair of steps, so that memory is busy with the others while it reads
 // those from L2. With more tokens, any more than the first 2 MB delay the loads that the first steps wait for.
+//
+// A GEMM that has had the time to prefetch half of its weights leaves memory idle enough for the next one's prefetch.
 GemmPrefetch choose_prefetch(const GemmPlan& plan, const GemmShape& shape) {
   constexpr double kCyclesPerMegabyte = 600;
   const double pair = 2 * step_megabytes(plan, shape);
   // A quarter of a pair counts as one. The bound on a pair's size keeps its cycles within an int.
   const auto pairs_in = [&](double megabytes, double most) { return int(std::min(megabytes / pair + .75, most)); };
-  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 8, int(kCyclesPerMegabyte * std::min(pair, 100.))};
-  return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0};
+  const int ample = shape.m <= 16 ? ceil_div<int64_t>(shape.k, 4 * kGemmStepK * plan.splits) : INT32_MAX;
+  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 8, int(kCyclesPerMegabyte * std::min(pair, 100.)), ample};
+  return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0, ample};
 }
 
 // The next kernel takes about as long to launch as these steps take.
@@ -37,12 +40,15 @@ int early_steps(const GemmPlan& plan, const GemmShape& shape) {
   return megabytes / step_megabytes(plan, shape) + .5;
 }
 
+int shared_budget(const GemmKernel& kernel, int ctas_per_sm) {
+  return kSharedBytesPerSm / ctas_per_sm - kReservedBytesPerCta - kernel.control_bytes();
+}
+
 // 7 MB in flight keep memory busy, and the shared memory that this leaves lets the next kernels start. But a CTA must
-// stay too large for an SM to take more than `ctas_per_sm`, since one SM cannot load as fast as that would need.
-int enough_stages(const GemmPlan& plan, const GemmShape& shape, int ctas_per_sm) {
+// stay too large for an SM to take a third, since one SM cannot load as fast as that would need.
+int enough_stages(const GemmPlan& plan, const GemmShape& shape) {
   const GemmKernel kernel = shape.kernel(plan);
-  const int too_few_bytes = kSharedBytesPerSm / (ctas_per_sm + 1) - kReservedBytesPerCta - kernel.control_bytes();
-  return std::max({4, too_few_bytes / kernel.stage_bytes() + 1, int(7 / step_megabytes(plan, shape) + .5)});
+  return std::max({4, shared_budget(kernel, 3) / kernel.stage_bytes() + 1, int(7 / step_megabytes(plan, shape) + .5)});
 }
 
 bool is_worth_trying(const GemmPlan& plan, const GemmShape& shape, int sms) {
@@ -88,13 +94,14 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   const bool reuses_stages = !layout.persistent || (layout.clusters == units && kernel.most_ctas_per_sm() == 2);
   const int stage_bytes = kernel.stage_bytes();
   const int staging_bytes = reuses_stages ? 0 : kernel.staging_bytes();
-  const int budget = kSharedBytesPerSm / plan.ctas_per_sm - kReservedBytesPerCta - kernel.control_bytes();
+  const int budget = shared_budget(kernel, plan.ctas_per_sm);
   layout.stages = layout.most_stages = std::min((budget - staging_bytes) / stage_bytes, kGemmMaxStages);
   layout.ctas_per_sm = plan.ctas_per_sm;
   if (shape.m <= 16 && plan.tile_m() == 16 && plan.ctas_per_sm == 2) {
     // The smallest tile has registers for a third CTA, which spares a large weight a second wave.
     if (plan.tile_n() == 64 && units * plan.cluster_size() > 2 * sms) layout.ctas_per_sm = 3;
-    layout.stages = std::min(layout.most_stages, enough_stages(plan, shape, layout.ctas_per_sm));
+    const int wanted = layout.ctas_per_sm == 3 ? shared_budget(kernel, 3) / stage_bytes : enough_stages(plan, shape);
+    layout.stages = std::min(layout.most_stages, wanted);
   }
   layout.partial_pitch = plan.tile_n() + (plan.swapped ? 4 : 8);  // no bank conflicts either way
   layout.staging_offset = reuses_stages ? 0 : layout.stages * stage_bytes;

@@ -43,6 +43,7 @@ class Call {
     if (p_.runs_prefill || p_.share_prefixes)
       prefill_ctas = p_.on_hopper ? smaller(card.sms, kPlannerThreads) : prefill_sm80_ctas(p_, card);
     place_scratch(p_, lay_out(p_, p_.runs_decode ? decode_ctas(p_, card) : 0, prefill_ctas), scratch_);
+    thin_out_short_decode(p_, card.sms);  // after the scratch, whose size must not depend on the context's
     if (p_.share_prefixes) place_prefixes();
     // Beside the decode kernel, finish has the time to check the sequences itself.
     if (p_.paged && p_.runs_prefill && p_.batch <= kMostCheckedByAppend) scratch_.take(p_.sound, p_.batch);

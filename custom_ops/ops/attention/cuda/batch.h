@@ -70,9 +70,8 @@ struct Job : AttentionProblem {
   // Append leaves Q in `out`, normalised, rotated and ready for the tensor cores. It does so for Hopper's prefill, or
   // for a decode kernel that runs alone.
   bool prepares_queries = false;
-  bool decode_notes_cuts = false;  // otherwise finish works them out again
-  int decode_rows = 0;             // a sequence with at most this many packed rows decodes, and any other prefills
-  int usual_decode_rows = 0;       // a guess at those of the sequences that are cut
+  int decode_rows = 0;        // a sequence with at most this many packed rows decodes, and any other prefills
+  int usual_decode_rows = 0;  // a guess at those of the sequences that are cut
   Line decode_line;
   Line prefill_line;
   Divisor head_groups{1};  // kv_heads / decode_line.adjacent_heads

@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(kThreads<C>, 2) decode(const __grid_constant__
   if constexpr (C::kVariant == Variant::kNorms) prefetch_norms(p);
   DecodeShare share;
   Steps<DecodeTiling> steps = start_share<C>(p, share);
-  if (!p.decode_notes_cuts) {
+  if (!decode_notes_cuts(p)) {
     let_next_kernel_start();
   } else if (threadIdx.x == kThreads<C> - 32) {
     p.decode_cuts[blockIdx.y * gridDim.x + blockIdx.x] = share.cut(p, steps);

@@ -38,7 +38,7 @@ __device__ void fill_padding(const Job& p, int live_rows) {
 template <typename T>
 __device__ void fill_bad_rows(const Job& p) {
   // After a small decode, the grid's far end has nothing to merge. Otherwise its near end starts first.
-  const int first = p.runs_prefill || p.decode_notes_cuts ? cta_index() : cta_count() - 1 - cta_index();
+  const int first = p.runs_prefill || decode_notes_cuts(p) ? cta_index() : cta_count() - 1 - cta_index();
   if (const int64_t b = first + (threadIdx.x + int64_t{1}) * cta_count(); b < p.batch) {
     prefetch_to_l1(p.query_offsets + b);
     prefetch_to_l1(p.kv_lens + b);
@@ -70,12 +70,12 @@ __device__ void find_cuts(const Job& p, Cut (&cuts)[kCuts]) {
     if (threadIdx.x < kDecodeKernelCut * kWords) {
       if (share < p.prefill_line.shares && p.runs_prefill)
         from = reinterpret_cast<uint4*>(p.cuts + 2 * share) + threadIdx.x;
-    } else if (has_decode_cut && p.decode_notes_cuts) {
+    } else if (has_decode_cut && decode_notes_cuts(p)) {
       from = reinterpret_cast<uint4*>(p.decode_cuts + cta_index() + gridDim.x) + threadIdx.x % kWords;
     }
     reinterpret_cast<uint4*>(cuts)[threadIdx.x] = from ? __ldcg(from) : uint4{};
   }
-  if (threadIdx.x < 32 && has_decode_cut && !p.decode_notes_cuts) {
+  if (threadIdx.x < 32 && has_decode_cut && !decode_notes_cuts(p)) {
     DecodeShare next;
     const Cut cut = next.cut(p, next.start_small(p, blockIdx.y + 1));
     __syncwarp();

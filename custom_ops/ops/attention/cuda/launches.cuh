@@ -42,6 +42,9 @@ FDOPS_HOST_DEVICE bool decode_appends(const Job& p) {
   return p.max_query_len == 1 && !p.runs_prefill && !p.shared_keys;
 }
 
+// Finish works out a small batch's cuts again, beside decode. That would take too long for a large one.
+FDOPS_HOST_DEVICE bool decode_notes_cuts(const Job& p) { return p.batch > 32; }
+
 // Before a prefill kernel, append checks the sequences for finish, if there are no more than this. Each takes a CTA.
 constexpr int kMostCheckedByAppend = 512;
 

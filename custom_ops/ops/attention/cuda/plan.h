@@ -65,9 +65,6 @@ inline int64_t lay_out(Job& p, int decode_ctas, int prefill_ctas) {
   p.decode_line = decode_ctas > 0 ? make_line(decode_ctas, adjacent_heads(p.kv_heads), 0, decode_slot_rows)
                                   : make_line(prefill_ctas, 1, 0, decode_slot_rows);
   p.head_groups = Divisor(p.kv_heads / p.decode_line.adjacent_heads);
-  // Finish can work out a small batch's cuts while decode runs, but only on an SM that has room for it.
-  const double most_steps = double(p.batch) * p.kv_heads * p.max_blocks * p.block_size / DecodeTiling::kSize;
-  p.decode_notes_cuts = p.batch > 32 || (decode_ctas > 0 && !p.runs_prefill && 2 * most_steps > decode_ctas);
   if (prefill_ctas > 0) {
     p.prefill_line = make_line(prefill_ctas, 1, p.decode_line.slots(), p.batch_invariant ? 0 : prefill_tile_rows);
     p.per_wave = Divisor(p.prefill_line.shares);
@@ -83,6 +80,16 @@ inline int64_t lay_out(Job& p, int decode_ctas, int prefill_ctas) {
     row_slots = smaller(by_token, by_sequence);
   }
   return p.first_row_slot + row_slots;
+}
+
+// Two CTAs of the decode kernel fill an SM. If each would have only a step or two of a few tiles, one is as fast, and
+// it leaves room for the next kernels to start. Tuned on an H100.
+inline void thin_out_short_decode(Job& p, int sms) {
+  const int64_t tiles = int64_t{p.batch} * p.kv_heads;
+  const double most_steps = double(tiles) * p.max_blocks * p.block_size / DecodeTiling::kSize;
+  if (p.runs_prefill || tiles > 32 || most_steps <= sms || most_steps > 4 * sms) return;
+  Line& line = p.decode_line;
+  line = make_line(sms, line.adjacent_heads, line.first_slot, line.rows);
 }
 
 // Gives the job its scratch, once its lines are laid out.

@@ -161,7 +161,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
     } else if (C::kGrouped && producer == 1 && s.x_rows) {
       gather_x<C>(args, place, tile, units, memory, shared);
     } else if (cute::elect_one_sync()) {
-      if (!C::kGrouped && producer == 0) prefetch_weights(args, place, tile, shared.previous_ended);
+      if (!C::kGrouped && producer == 0) {
+        const int pairs = prefetch_weights(args, place, tile, shared.previous_ended);
+        wait_for_previous_kernel();
+        if (pairs >= s.prefetch.ample) let_next_kernel_start();
+      }
       load_operand<C>(args, place, tile, units, producer == 1, memory, shared);
     }
   }
