@@ -11,15 +11,17 @@
 
 namespace fdops::cuda::gemm90 {
 
-// The width of an output box is also the span of its swizzle.
-constexpr int output_box_columns(int columns) { return columns % 64 == 0 ? 64 : columns % 32 == 0 ? 32 : 16; }
+constexpr int kFirstStagingBarrier = 2;  // of the named ones; kernel_sm90.cuh uses those before
 
-// A warp's 16 rows of a tile in the output's order, [token, weight row], as boxes for TMA.
-template <bool kSwapped, int kColumns>
+// The width of an output box is also the span of its swizzle.
+constexpr int output_box_width(int width) { return width % 64 == 0 ? 64 : width % 32 == 0 ? 32 : 16; }
+
+// A part of a tile in the output's order, [token, weight row], as boxes for TMA.
+template <int kTokenCount, int kOutputs>
 struct Staging {
-  static constexpr int kTokens = kSwapped ? kColumns : 16;
-  static constexpr int kWidth = kSwapped ? 16 : kColumns;
-  static constexpr int kBoxWidth = output_box_columns(kWidth);
+  static constexpr int kTokens = kTokenCount;
+  static constexpr int kWidth = kOutputs;
+  static constexpr int kBoxWidth = output_box_width(kWidth);
   static constexpr int kBoxBytes = kTokens * kBoxWidth * 2;
 
   // The eight outputs from (token, box_n + n) on, where box_n + n is a multiple of 8 and n stays within box_n's box.
@@ -31,53 +33,73 @@ struct Staging {
   uint8_t* memory;
 };
 
-// Without kHasFactors, nothing is read from `factors`.
-template <bool kFloat16, bool kHasFactors, bool kSwapped, int kColumns>
-__device__ __forceinline__ void round_into(const Staging<kSwapped, kColumns>& staging,
-                                           const float (&sums)[kColumns / 2], const Factors& factors, int first_row) {
-  const int lane = threadIdx.x % 32;
-  const int row = first_row + lane / 4;
-  const float* by_row = kSwapped ? factors.weight_scale : factors.x_scale;
-  const float* by_column = kSwapped ? factors.x_scale : factors.weight_scale;
-  constexpr bool kBiasByRow = kHasFactors && kSwapped;
-  const float row_scales[] = {kHasFactors ? by_row[row] : 1, kHasFactors ? by_row[row + 8] : 1};
-  const float row_biases[] = {kBiasByRow ? factors.bias[row] : 0, kBiasByRow ? factors.bias[row + 8] : 0};
+// 16 columns of a warp's 16 rows, in the output's type. They are four matrices of 8x8, and a lane has two neighbouring
+// columns of each.
+struct Patch {
+  uint32_t pairs[4];
+};
+
+// Scales and rounds a warp's 16 rows of a slab. Without kHasFactors, nothing is read from `factors`.
+template <bool kFloat16, bool kHasFactors, bool kSwapped>
+class Rounding {
+ public:
+  __device__ __forceinline__ Rounding(const Factors& factors, int first_row) : factors_(factors) {
+    if (!kHasFactors) return;
+    const int row = first_row + threadIdx.x % 32 / 4;
 #pragma unroll
-  for (int first = 0; first < kColumns; first += 16) {
-    // Four matrices of 8x8. A lane has two neighbouring columns of each.
-    uint32_t pairs[4];
+    for (int r = 0; r < 2; ++r) {
+      row_scales_[r] = (kSwapped ? factors.weight_scale : factors.x_scale)[row + 8 * r];
+      if (kSwapped) row_biases_[r] = factors.bias[row + 8 * r];
+    }
+  }
+
+  template <int kSums>
+  __device__ __forceinline__ Patch patch(const float (&sums)[kSums], int first_column) const {
+    Patch patch{};  // columns past the tile's last are staged, but not stored
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int column = first + i / 2 * 8 + lane % 4 * 2;
-      const float2 scale = kHasFactors ? *reinterpret_cast<const float2*>(by_column + column) : float2{};
-      const float* sum = sums + first / 2 + 2 * i;
-      if (first + i / 2 * 8 >= kColumns) {
-        pairs[i] = 0;  // staged, but not stored
-      } else if constexpr (!kHasFactors) {
-        pairs[i] = round_pair(kFloat16, sum[0], sum[1]);
-      } else if constexpr (kSwapped) {
-        pairs[i] = round_pair(kFloat16, scale_and_add(sum[0], scale.x, row_scales[i % 2], row_biases[i % 2]),
-                              scale_and_add(sum[1], scale.y, row_scales[i % 2], row_biases[i % 2]));
-      } else {
-        const float2 bias = *reinterpret_cast<const float2*>(factors.bias + column);
-        pairs[i] = round_pair(kFloat16, scale_and_add(sum[0], row_scales[i % 2], scale.x, bias.x),
-                              scale_and_add(sum[1], row_scales[i % 2], scale.y, bias.y));
-      }
+      const int column = first_column + i / 2 * 8;
+      if (column < 2 * kSums) patch.pairs[i] = pair(sums + column / 2 + i % 2 * 2, i % 2, column + threadIdx.x % 4 * 2);
     }
-    if constexpr (kSwapped) {
-      auto* to = reinterpret_cast<cute::uint128_t*>(staging.at(first + lane / 16 * 8 + lane % 8, 0, lane & 8));
-      cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], *to);
+    return patch;
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t pair(const float* sum, int r, int column) const {
+    if constexpr (!kHasFactors) {
+      return round_pair(kFloat16, sum[0], sum[1]);
+    } else if constexpr (kSwapped) {
+      const float2 scale = *reinterpret_cast<const float2*>(factors_.x_scale + column);
+      return round_pair(kFloat16, scale_and_add(sum[0], scale.x, row_scales_[r], row_biases_[r]),
+                        scale_and_add(sum[1], scale.y, row_scales_[r], row_biases_[r]));
     } else {
-      auto* to = reinterpret_cast<cute::uint128_t*>(staging.at(lane % 16, first, lane / 16 * 8));
-      cute::SM90_U32x4_STSM_N::copy(pairs[0], pairs[1], pairs[2], pairs[3], *to);
+      const float2 scale = *reinterpret_cast<const float2*>(factors_.weight_scale + column);
+      const float2 bias = *reinterpret_cast<const float2*>(factors_.bias + column);
+      return round_pair(kFloat16, scale_and_add(sum[0], row_scales_[r], scale.x, bias.x),
+                        scale_and_add(sum[1], row_scales_[r], scale.y, bias.y));
     }
+  }
+
+  const Factors factors_;
+  float row_scales_[2], row_biases_[2];
+};
+
+// A swapped tile's rows are outputs, and those of this warp begin at `first_n` in the staging area.
+template <bool kSwapped, typename S>
+__device__ __forceinline__ void stage(const S& staging, const Patch& patch, int first_column, int first_n = 0) {
+  const int lane = threadIdx.x % 32;
+  const auto& [a, b, c, d] = patch.pairs;
+  if constexpr (kSwapped) {
+    uint8_t* to = staging.at(lane / 16 * 8 + lane % 8, 0, first_n + (lane & 8)) + first_column * S::kBoxWidth * 2;
+    cute::SM90_U16x8_STSM_T::copy(a, b, c, d, *reinterpret_cast<cute::uint128_t*>(to));
+  } else {
+    uint8_t* to = staging.at(lane % 16, first_column, lane / 16 * 8);
+    cute::SM90_U32x4_STSM_N::copy(a, b, c, d, *reinterpret_cast<cute::uint128_t*>(to));
   }
 }
 
 template <typename S>
 __device__ __forceinline__ void store_by_tma(const Arguments& args, const S& staging, int m, int n) {
-  cute::tma_store_fence();
-  __syncwarp();
   if (!cute::elect_one_sync()) return;
 #pragma unroll
   for (int first = 0; first < S::kWidth; first += S::kBoxWidth) {
@@ -107,32 +129,48 @@ __device__ __forceinline__ void store_by_lanes(const Arguments& args, const S& s
   }
 }
 
-// A persistent CTA's epilogue. Each warp has a staging area of its own, so it waits for no other.
-template <typename C, bool kSwapped>
+// A persistent CTA's epilogue. A warp has a staging area of its own, so that it waits for no other. But in a swapped
+// tile its rows would be too short for TMA, so there a warpgroup shares one.
+template <typename C, bool kFloat16, bool kHasFactors, bool kSwapped>
 __device__ __forceinline__ void stage_and_store(const Arguments& args, const typename C::Sums& sums,
-                                                typename C::Shared& shared, uint8_t* memory, int warp_row) {
+                                                typename C::Shared& shared, uint8_t* memory, int warp, int warp_row) {
+  constexpr int kWarps = kSwapped && !C::kGrouped ? 4 : 1;  // that share a staging area
+  // A load of factors waits for the stores before it. So where there are registers for it, all is rounded first.
+  constexpr bool kRoundsFirst = kHasFactors && !C::kAlternates && C::kCtasPerSm == 1;
+  constexpr int kPatches = ceil_div(C::kColumns, 16);
+  const int rank = warp % kWarps;
+  const Staging<kSwapped ? C::kColumns : 16, kSwapped ? 16 * kWarps : C::kColumns> staging{
+      memory + args.schedule.staging_offset + (warp - rank) * kPatches * 16 * 16 * 2};
+  const auto sync = [&] {
+    kWarps == 1 ? __syncwarp() : cutlass::arch::NamedBarrier::sync(128, kFirstStagingBarrier + warp / 4);
+  };
   const Factors factors(shared.factors, kSwapped ? C::kColumns : C::kRows, kSwapped ? C::kRows : C::kColumns);
-  const Staging<kSwapped, C::kColumns> staging{memory};
 #pragma unroll
   for (int slab = 0; slab < C::kSlabs; ++slab) {
     const int first_row = warp_row + 64 * slab;
+    const Rounding<kFloat16, kHasFactors, kSwapped> rounding(factors, first_row);
+    Patch patches[kPatches];
+    if constexpr (kRoundsFirst) {
+#pragma unroll
+      for (int i = 0; i < kPatches; ++i) patches[i] = rounding.patch(sums[slab], 16 * i);
+    }
+
     // The last store must have read the staging area.
     if constexpr (!C::kGrouped) cute::tma_store_wait<0>();
-    __syncwarp();
-    const bool to_float16 = args.problem.out_dtype == FDOPS_FLOAT16;
-    if (C::kRowScales || (!C::kGrouped && args.problem.bias)) {
-      to_float16 ? round_into<true, true>(staging, sums[slab], factors, first_row)
-                 : round_into<false, true>(staging, sums[slab], factors, first_row);
-    } else {
-      to_float16 ? round_into<true, false>(staging, sums[slab], factors, first_row)
-                 : round_into<false, false>(staging, sums[slab], factors, first_row);
+    sync();
+#pragma unroll
+    for (int i = 0; i < kPatches; ++i) {
+      stage<kSwapped>(staging, kRoundsFirst ? patches[i] : rounding.patch(sums[slab], 16 * i), 16 * i, 16 * rank);
     }
+
     const int m = shared.tile.m + (kSwapped ? 0 : first_row);
     const int n = shared.tile.n + (kSwapped ? first_row : 0);
     if constexpr (C::kGrouped) {
       store_by_lanes(args, staging, m, shared.tile.end_m, n);
     } else {
-      store_by_tma(args, staging, m, n);
+      cute::tma_store_fence();
+      sync();
+      if (rank == 0) store_by_tma(args, staging, m, n);
     }
   }
 }
@@ -140,11 +178,21 @@ __device__ __forceinline__ void stage_and_store(const Arguments& args, const typ
 template <typename C>
 __device__ __forceinline__ void store_either_way(const Arguments& args, const typename C::Sums& sums,
                                                  typename C::Shared& shared, uint8_t* memory, int warp, int warp_row) {
-  uint8_t* staging = memory + args.schedule.staging_offset + warp * 16 * round_up(C::kColumns, 16) * 2;
-  if (C::kPersistsSwapped && C::is_swapped(args.schedule)) {
-    stage_and_store<C, true>(args, sums, shared, staging, warp_row);
-  } else if constexpr (C::kPersistsPlain) {
-    stage_and_store<C, false>(args, sums, shared, staging, warp_row);
+  const auto store = [&](auto to_float16, auto has_factors) {
+    constexpr bool kFloat16 = decltype(to_float16)::value, kHasFactors = decltype(has_factors)::value;
+    if (C::kPersistsSwapped && C::is_swapped(args.schedule)) {
+      stage_and_store<C, kFloat16, kHasFactors, true>(args, sums, shared, memory, warp, warp_row);
+    } else if constexpr (C::kPersistsPlain) {
+      stage_and_store<C, kFloat16, kHasFactors, false>(args, sums, shared, memory, warp, warp_row);
+    }
+  };
+  constexpr std::true_type kYes;
+  constexpr std::false_type kNo;
+  const bool to_float16 = args.problem.out_dtype == FDOPS_FLOAT16;
+  if (C::kRowScales || (!C::kGrouped && args.problem.bias)) {
+    to_float16 ? store(kYes, kYes) : store(kNo, kYes);
+  } else {
+    to_float16 ? store(kYes, kNo) : store(kNo, kNo);
   }
 }
 

@@ -18,7 +18,7 @@ __device__ __forceinline__ void apply_gate(float (&gate)[kCount], const float (&
 // A tile is one block wide, so the four lanes that hold a row find its scale between them. Two values of e4m3 are
 // staged as one output of 16 bits.
 template <int kCount>
-__device__ __forceinline__ void quantize_into(const Staging<false, kCount>& staging, const float (&values)[kCount],
+__device__ __forceinline__ void quantize_into(const Staging<16, kCount>& staging, const float (&values)[kCount],
                                               float (&scales)[2]) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -39,7 +39,7 @@ template <typename C>
 __device__ __forceinline__ void gate_and_store(const Arguments& args, typename C::Sums& sums, const Tile tile,
                                                uint8_t* memory, int warp, int warp_row) {
   constexpr int kOutputs = C::kBlockScales ? C::kColumns / 2 : C::kColumns;  // of 16 bits, in a row
-  const Staging<false, kOutputs> staging{memory + args.schedule.staging_offset + warp * 16 * kOutputs * 2};
+  const Staging<16, kOutputs> staging{memory + args.schedule.staging_offset + warp * 16 * kOutputs * 2};
   constexpr bool kHasFloat16Operands = std::is_same_v<typename C::Element, cute::half_t>;
   const bool is_float16 = C::kBlockScales ? args.problem.out_dtype == FDOPS_FLOAT16 : kHasFloat16Operands;
   is_float16 ? apply_gate<half>(sums[0], sums[1]) : apply_gate<nv_bfloat16>(sums[0], sums[1]);
@@ -55,7 +55,10 @@ __device__ __forceinline__ void gate_and_store(const Arguments& args, typename C
       args.out_scales[(row * args.problem.n + tile.n) / C::kColumns] = r == 0 ? scales[0] : scales[1];
     }
   } else {
-    round_into<kHasFloat16Operands, false>(staging, sums[0], Factors(nullptr, 0, 0), 0);
+    const Rounding<kHasFloat16Operands, false, false> rounding(Factors(nullptr, 0, 0), 0);
+#pragma unroll
+    for (int column = 0; column < kOutputs; column += 16)
+      stage<false>(staging, rounding.patch(sums[0], column), column);
   }
   store_by_lanes(args, staging, m, tile.end_m, tile.n / (C::kColumns / kOutputs));
 }

@@ -20,7 +20,7 @@ CUtensorMap operand_map(const Matrix& matrix, int64_t rows, int64_t row_bytes, i
 
 // Its boxes are those of Staging.
 CUtensorMap output_map(const GemmProblem& problem, const GemmPlan& plan) {
-  const cuuint32_t columns = plan.swapped ? 16 : output_box_columns(plan.tile.columns);
+  const cuuint32_t columns = plan.swapped ? 64 : output_box_width(plan.tile.columns);
   const cuuint32_t tokens = plan.swapped ? plan.tile.columns : 16;
   const auto swizzle = columns == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                        : columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
