@@ -21,19 +21,17 @@ double step_megabytes(const GemmPlan& plan, const GemmShape& shape) {
 // With few tokens it prefetches for as long as it waits, no faster than memory delivers, since a queue would delay the
 // kernel that it waits for. It takes every fourth pair of steps, so that memory is busy with the others while it reads
 // those from L2. With more tokens, any more than the first 2 MB delay the loads that the first steps wait for.
-//
-// A GEMM that has had the time to prefetch half of its weights leaves memory idle enough for the next one's prefetch.
 GemmPrefetch choose_prefetch(const GemmPlan& plan, const GemmShape& shape) {
   constexpr double kCyclesPerMegabyte = 600;
   const double pair = 2 * step_megabytes(plan, shape);
   // A quarter of a pair counts as one. The bound on a pair's size keeps its cycles within an int.
   const auto pairs_in = [&](double megabytes, double most) { return int(std::min(megabytes / pair + .75, most)); };
-  const int ample = shape.m <= 16 ? ceil_div<int64_t>(shape.k, 4 * kGemmStepK * plan.splits) : INT32_MAX;
-  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 8, int(kCyclesPerMegabyte * std::min(pair, 100.)), ample};
-  return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0, ample};
+  if (shape.m <= kGemmFewTokens) return {pairs_in(24, 64), 8, int(kCyclesPerMegabyte * std::min(pair, 100.))};
+  return {shape.m <= 256 ? pairs_in(2, 8) : 0, 2, 0};
 }
 
-// The next kernel takes about as long to launch as these steps take.
+// The next kernel takes about as long to launch as these steps take. An earlier start gains some models 1% and costs
+// others as much, and it slows GEMMs that follow each other by a fifth.
 int early_steps(const GemmPlan& plan, const GemmShape& shape) {
   const bool few_tokens = shape.m <= kGemmFewTokens && shape.row_tiles == 0;
   const double megabytes = few_tokens ? std::min(6., 1e-6 * shape.n * shape.k / 4) : 2;

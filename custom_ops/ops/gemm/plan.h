@@ -54,7 +54,6 @@ struct GemmPrefetch {
   int pairs;   // at most
   int stride;  // steps from one pair to the next. The pairs in between follow in later passes.
   int cycles;  // from one pair to the next
-  int ample;   // once it has fetched this many pairs, it lets the next kernel start as soon as the previous one ends
 };
 
 // What follows from a plan.

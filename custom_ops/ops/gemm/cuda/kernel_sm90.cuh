@@ -162,9 +162,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
       gather_x<C>(args, place, tile, units, memory, shared);
     } else if (cute::elect_one_sync()) {
       if (!C::kGrouped && producer == 0) {
-        const int pairs = prefetch_weights(args, place, tile, shared.previous_ended);
+        prefetch_weights(args, place, tile, shared.previous_ended);
         wait_for_previous_kernel();
-        if (pairs >= s.prefetch.ample) let_next_kernel_start();
       }
       load_operand<C>(args, place, tile, units, producer == 1, memory, shared);
     }

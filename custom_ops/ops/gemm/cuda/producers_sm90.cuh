@@ -8,10 +8,10 @@ namespace fdops::cuda::gemm90 {
 constexpr int kFactorLoaders = 64;
 
 // The previous kernel may still be writing the weights. L2 is coherent, so a prefetch is safe where a load is not.
-// It stops once that kernel has ended, since the loads can then begin, and returns how many pairs it has asked for.
-__device__ __forceinline__ int prefetch_weights(const Arguments& args, const Place& place, const Tile& tile,
-                                                Barrier& previous_ended) {
-  if (tile.m > place.m * args.schedule.tiles.m.tile) return 0;  // the first tokens' CTAs do it for all
+// It stops once that kernel has ended, since the loads can then begin.
+__device__ __forceinline__ void prefetch_weights(const Arguments& args, const Place& place, const Tile& tile,
+                                                 Barrier& previous_ended) {
+  if (tile.m > place.m * args.schedule.tiles.m.tile) return;  // the first tokens' CTAs do it for all
   const GemmPrefetch& prefetch = args.schedule.prefetch;
   const int row = tile.n + place.m * args.feeds[0].slice_rows;
   uint32_t due = clock();
@@ -20,15 +20,14 @@ __device__ __forceinline__ int prefetch_weights(const Arguments& args, const Pla
   for (int first = 0; first < prefetch.stride; first += 2) {
 #pragma unroll 1
     for (int step = first; step < place.steps; step += prefetch.stride, due += prefetch.cycles, ++pairs) {
-      if (pairs == prefetch.pairs) return pairs;
+      if (pairs == prefetch.pairs) return;
       do {
-        if (previous_ended.test_wait(0)) return pairs;
+        if (previous_ended.test_wait(0)) return;
       } while (int(due - uint32_t(clock())) > 0);
       asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(args.operands),
                    "r"((place.first_step + step) * kGemmStepK), "r"(row), "l"(args.feeds[0].cache_hint));
     }
   }
-  return pairs;
 }
 
 // A release that reaches a CTA after it has ended is a fault, and no cluster barrier waits for one on its way.
