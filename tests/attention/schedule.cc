@@ -72,6 +72,7 @@ struct Batch {
     p.kv_heads = kv_heads;
     p.heads = kv_heads * group;
     p.head_dim = p.value_dim = 128;
+    p.dtype = p.cache_dtype = FDOPS_BFLOAT16;
     p.block_size = 64;
     p.max_blocks = kMaxContext / 64;
     p.causal = true;
@@ -82,6 +83,13 @@ struct Batch {
   void add(int rows, int cached) {
     offsets.push_back(offsets.back() + rows);
     lengths.push_back(rows + cached);
+  }
+
+  // Hopper's prefill shares out the decodes of such a cache to several CTAs at a time.
+  void use_small_blocks() {
+    p.head_dim = p.value_dim = 96;
+    p.block_size = 16;
+    p.max_blocks = kMaxContext / 16;
   }
 
   Job job() {
@@ -267,6 +275,7 @@ int any_sms() { return draw(0, 1) ? 132 : draw(2, 200); }
 void paged_coverage() {
   Batch batch = any_batch();
   batch.p.head_dim = batch.p.value_dim = 128 << draw(0, 1);
+  if (draw(0, 2) == 0) batch.use_small_blocks();
   require_coverage(Run(batch.job(), draw(0, 2), any_sms()));
 }
 
@@ -321,6 +330,35 @@ void chunk_beside_decodes() {
   batch.add(draw(33, 64), draw(30000, 60000));
   const Run run(batch.job(), true, 132);
   for (const auto& [cta, kinds] : run.kinds_served) require(kinds.size() == 1, "a CTA serves both lines");
+}
+
+// A head's part of a small block is read sooner together with its neighbours'.
+void decodes_of_small_blocks() {
+  Batch batch(8, 1);
+  batch.use_small_blocks();
+  for (int count = draw(20, 100); count > 0; --count) batch.add(1, draw(200, 4000));
+  batch.add(200, draw(1000, 30000));
+  const Run run(batch.job(), true, 132);
+  require_coverage(run);
+  std::map<std::tuple<int, int, int>, int> heads;  // by sequence, run of four heads and first key
+  for (const Piece& piece : run.pieces) {
+    const RowTile& tile = piece.tile;
+    if (tile.sequence.decodes(run.p)) ++heads[{tile.sequence.index, tile.kv_head / 4, piece.first_key}];
+  }
+  for (const auto& [keys, count] : heads) require(count == 4, "adjacent heads are cut at different keys");
+}
+
+// A KV head whose tiles were partly cut and partly queued would have its keys read from memory twice.
+void chunk_of_many_heads() {
+  Batch batch(32, 1);
+  batch.add(draw(600, 1000), draw(30000, 60000));
+  const Run run(batch.job(), true, 132);
+  require_coverage(run);
+  std::set<int> heads_with_cuts;
+  for (const Cut& cut : run.cuts) heads_with_cuts.insert(cut.tile.kv_head);
+  const int tiles_per_head = ceil_div(batch.offsets[1], HopperTiling::kSize);
+  const size_t fewest_heads = ceil_div(32 * tiles_per_head - 132, tiles_per_head);
+  require(heads_with_cuts.size() == fewest_heads, "the tiles that are cut are spread over the KV heads");
 }
 
 // The first sequence is cut at the same keys when it is alone, on any card.
@@ -397,4 +435,6 @@ int main() {
   whole_waves();
   whole_decodes();
   for (int round = 0; round < 20; ++round) chunk_beside_decodes();
+  for (int round = 0; round < 20; ++round) decodes_of_small_blocks();
+  for (int round = 0; round < 20; ++round) chunk_of_many_heads();
 }

@@ -30,6 +30,7 @@ ATTENTION = {
     "tuned_big_group": Case([(8, 70), (9, 9)], 20, 1, 64),
     "tuned_long_context": Case([(20, 8200), (9, 9)], 4, 1, 64),
     "tuned_96": Case(MIXED, 2, 1, 96, 24, cache_dtype=E4M3),
+    "tuned_adjacent_heads": Case([(70, 70), (1, 700)], 4, 4, 96),
     "tuned_192": Case(MIXED, 2, 1, 192, 8),
     "tuned_cut_prefill": Case([(70, 1100)], 2, 1, 64),
     "tuned_splits": Case([(70, 1100), (1, 1100)], 1, 1, 64, batch_invariant=True),

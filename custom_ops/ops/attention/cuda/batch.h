@@ -74,8 +74,9 @@ struct Job : AttentionProblem {
   int usual_decode_rows = 0;  // a guess at those of the sequences that are cut
   Line decode_line;
   Line prefill_line;
-  Divisor head_groups{1};  // kv_heads / decode_line.adjacent_heads
-  Divisor per_wave{1};     // prefill_line.shares
+  Divisor head_groups{1};   // kv_heads / decode_line.adjacent_heads
+  Divisor per_wave{1};      // prefill_line.shares
+  int l2_keys = INT32_MAX;  // how many keys the L2 cache holds, with all their heads and values
 
   // With batch_invariant.
   int max_splits = 1;

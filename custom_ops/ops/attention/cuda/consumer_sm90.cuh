@@ -35,7 +35,7 @@ class Consumer {
     if (warp_ >= 4) pass_turn();
     for (bool new_task = true;;) {
       full_step(new_task);
-      if (shared_.task(task_turn_).tile.count <= warp_ / 4 * 64) {
+      if (shared_.task(task_turn_).busy_rows <= warp_ / 4 * 64) {
 #pragma unroll 1
         while (key_ > first_key_) idle_step();
       }

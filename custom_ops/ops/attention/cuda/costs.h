@@ -63,12 +63,33 @@ FDOPS_HOST_DEVICE int64_t decode_work(const Job& p, const Sequence& s) {
   return s.decodes(p) ? int64_t{p.head_groups.value} * decode_tile_cost<Tiling>(p, s) : 0;
 }
 
-// The tiles of a sequence that prefills come longest first: from the last rows backwards, and for the same rows through
-// the KV heads. Neighbours thus read much the same keys at the same time, and find them in the L2 cache.
+FDOPS_HOST_DEVICE bool outgrows_l2_cache(const Job& p, const Sequence& s) {
+  return s.length - s.first_key(p) > p.l2_keys;
+}
+
+// The tiles of a short chunk on a long prefix are of about one length. So they can count as equally long, and come KV
+// head by KV head, which puts those that read the same keys side by side. With few heads they are close anyway.
+//
+// The warp that schedules asks this of every tile, and each branch would delay short tiles. Hence `&`.
+template <typename Tiling>
+FDOPS_HOST_DEVICE bool comes_by_head(const Job& p, const Sequence& s) {
+  constexpr int kManyHeads = 4, kKeysPerRow = 8;
+  const bool is_short = unsigned(s.rows) <= unsigned(s.length) / kKeysPerRow;
+  return Tiling::kIsHoppers & (p.kv_heads >= kManyHeads) & is_short & outgrows_l2_cache(p, s);
+}
+
+// Any other sequence's tiles come longest first: from the last rows backwards, and for the same rows through the KV
+// heads. Neighbours thus read much the same keys at the same time, and find them in the L2 cache.
 template <typename Tiling>
 FDOPS_HOST_DEVICE TileKeys<Tiling> prefill_tile(const Job& p, const Sequence& s, int index) {
-  const int first = ((s.packed_rows(p) - 1) & -Tiling::kSize) - index / p.per_token * Tiling::kSize;
-  const RowTile tile{s, index % p.per_token, first, smaller(Tiling::kSize, s.packed_rows(p) - first)};
+  int kv_head = index % p.per_token, later_tiles = index / p.per_token;
+  if (__builtin_expect(comes_by_head<Tiling>(p, s), false)) {
+    const unsigned per_head = ceil_div<unsigned>(s.packed_rows(p), Tiling::kSize);
+    kv_head = index / per_head;
+    later_tiles = index % per_head;
+  }
+  const int first = ((s.packed_rows(p) - 1) & -Tiling::kSize) - later_tiles * Tiling::kSize;
+  const RowTile tile{s, kv_head, first, smaller(Tiling::kSize, s.packed_rows(p) - first)};
   return {tile, s.first_key(p, tile.row(p, 0)), s.end_key(p, tile.row(p, tile.count - 1)), Tiling::halving(p)};
 }
 
@@ -97,6 +118,7 @@ class Staircase {
       phase_ = larger<int64_t>(phase_ - int64_t{top_ - window_stairs} * group, -per_head_);
       top_ = window_stairs;
     }
+    if (comes_by_head<Tiling>(p, s)) phase_ = -per_head_;
   }
 
   FDOPS_HOST_DEVICE int tiles(const Job& p) const { return per_head_ * p.kv_heads; }

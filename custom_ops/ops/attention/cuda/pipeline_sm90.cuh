@@ -62,6 +62,7 @@ struct Ring {
 struct Task : Piece {
   int last_stage;              // a stage is named by its first key
   int plain_begin, plain_end;  // the keys that every row sees
+  int busy_rows;               // those of the warpgroups that multiply
 };
 
 // More than can lie between the scheduler and the consumers, so the scheduler never waits for a free place.

@@ -1,6 +1,8 @@
 // What the host decides about a call, from shapes alone: which kernels run, their grids, and the layout of scratch.
 #pragma once
 
+#include <numeric>
+
 #include "ops/attention/cuda/schedule.h"
 #include "runtime/arena.h"
 
@@ -49,6 +51,14 @@ constexpr int adjacent_heads(int kv_heads) {
   return heads;
 }
 
+// The same for the decode line in Hopper's prefill, as a power of two. It pays where a head's part of a block is no
+// multiple of 4 KB, which can take 1.7 times as long to read by itself. Elsewhere it only costs short calls up to 5%.
+inline int adjacent_heads_in_prefill(const Job& p, int ctas) {
+  constexpr int kManyCtas = 64;
+  const int64_t bytes = int64_t{p.block_size} * p.head_dim * element_bytes(p.cache_dtype);
+  return p.on_hopper && p.paged && ctas >= kManyCtas && bytes % 4096 != 0 ? std::gcd(p.kv_heads, 4) : 1;
+}
+
 inline Line make_line(int ctas, int adjacent_heads, int first_slot, int rows) {
   const int shares = larger(ctas / adjacent_heads, 2);
   return {shares, adjacent_heads, UINT64_MAX / shares + 1, first_slot, rows};
@@ -57,17 +67,20 @@ inline Line make_line(int ctas, int adjacent_heads, int first_slot, int rows) {
 // Lays out the lines for grids of the given sizes, which are 0 for a kernel that does not run. Returns the number of
 // slots that the call needs.
 inline int64_t lay_out(Job& p, int decode_ctas, int prefill_ctas) {
+  constexpr int64_t kL2Bytes = 24 << 20;  // that an H100 can serve to every SM
   const int prefill_tile_rows = p.on_hopper ? HopperTiling::kSize : portable_tile_rows(p.widest_dim());
   p.decode_rows = decode_ctas > 0 ? DecodeTiling::kSize : prefill_tile_rows;
   // No line is cut freely under batch_invariant.
   const int decode_slot_rows = p.batch_invariant ? 0 : smaller(p.decode_rows, most_packed_rows(p));
   p.usual_decode_rows = smaller<int64_t>(decode_slot_rows, int64_t{2} * p.tokens * p.group.value / larger(p.batch, 1));
-  p.decode_line = decode_ctas > 0 ? make_line(decode_ctas, adjacent_heads(p.kv_heads), 0, decode_slot_rows)
-                                  : make_line(prefill_ctas, 1, 0, decode_slot_rows);
+  p.decode_line = decode_ctas > 0
+                      ? make_line(decode_ctas, adjacent_heads(p.kv_heads), 0, decode_slot_rows)
+                      : make_line(prefill_ctas, adjacent_heads_in_prefill(p, prefill_ctas), 0, decode_slot_rows);
   p.head_groups = Divisor(p.kv_heads / p.decode_line.adjacent_heads);
   if (prefill_ctas > 0) {
     p.prefill_line = make_line(prefill_ctas, 1, p.decode_line.slots(), p.batch_invariant ? 0 : prefill_tile_rows);
     p.per_wave = Divisor(p.prefill_line.shares);
+    p.l2_keys = kL2Bytes / (int64_t{2} * p.kv_heads * p.head_dim * element_bytes(p.cache_dtype));
   }
   p.first_row_slot = p.decode_line.slots() + p.prefill_line.slots();
 

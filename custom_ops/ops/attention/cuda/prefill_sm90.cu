@@ -108,7 +108,7 @@ void launch_for_variant(const Job& p, const Context& context) {
       return launch_with<Config<T, T, 192, Variant::kDense, 128>>(p, context);
     if (!p.paged) return launch_with<Config<T, T, kDim, Variant::kDense>>(p, context);
   }
-  if constexpr (kHasPlainKernels<T, Cache, kDim> && kDim != 96) {  // few models have heads of 96
+  if constexpr (kHasPlainKernels<T, Cache, kDim>) {
     if (!p.has_options()) return launch_with<Config<T, Cache, kDim, Variant::kPlain>>(p, context);
   }
   launch_with<Config<T, Cache, kDim, Variant::kOptions>>(p, context);

@@ -11,6 +11,13 @@ namespace fdops::cuda::hopper {
 // keys do, on an H100. So it is taken when this many of the last piece's are left to copy.
 constexpr int kLeadKeys = 512;
 
+// A small tile leaves the second warpgroup idle, and takes its steps sooner. But the last tile of a chunk would then
+// run ahead of the others, and they would not find its keys in the L2 cache.
+__device__ __forceinline__ int busy_rows(const Job& p, const RowTile& tile) {
+  const bool keeps_pace = (tile.first > 0) & comes_by_head<HopperTiling>(p, tile.sequence);
+  return keeps_pace ? kRows : round_up<unsigned>(tile.count, 64);
+}
+
 template <typename C>
 __device__ void publish_tasks(const Job& p, Shared<C>& shared) {
   wait_for_previous_kernel();  // for all the CTA, since all its work follows from the tasks
@@ -27,7 +34,8 @@ __device__ void publish_tasks(const Job& p, Shared<C>& shared) {
     if (WarpLists::is_leader()) {
       const int plain_begin = tile.sequence.first_key(p, tile.row(p, larger(tile.count - 1, 0)));
       const int plain_end = tile.sequence.end_key(p, tile.row(p, 0));
-      shared.tasks[turn % kTasks] = {piece, (piece.end_key - 1) & -C::kKeys, plain_begin, plain_end};
+      shared.tasks[turn % kTasks] = {piece, (piece.end_key - 1) & -C::kKeys, plain_begin, plain_end,
+                                     busy_rows(p, tile)};
       shared.task_ring.full(turn).arrive();
     }
     if (tile.count == 0) break;
@@ -151,10 +159,10 @@ class Boxes {
                        (C::kQuantized ? 128 : 64) * column, coordinates...);
     };
 
-    // Lanes that issue their own boxes take 100 cycles each on an H100. That is too slow where one warp has both K and
-    // V in the usual small blocks, so there one lane issues them all.
+    // Lanes that issue their own boxes take 100 cycles each on an H100. That is too slow for the usual small blocks,
+    // so there one lane issues them all.
     constexpr int kSmallBox = 16;
-    if (C::kQuantized && maps_.box_keys == kSmallBox) {
+    if (!C::kDense && maps_.box_keys == kSmallBox) {
       int rows[C::kKeys / kSmallBox];
 #pragma unroll
       for (int i = 0; i < C::kKeys / kSmallBox; ++i) rows[i] = __shfl_sync(kAllLanes, origin.row, i * kPerKey);

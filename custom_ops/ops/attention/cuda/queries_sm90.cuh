@@ -97,9 +97,9 @@ __device__ __forceinline__ void copy_tile(const Job& p, Shared<C>& shared, unsig
                                           bool is_prepared) {
   const RowTile& tile = shared.task(turn).tile;
   const int stage = shared.q_ring.index(turn);
-  const int count = tile.count;
+  const int count = tile.count, busy_rows = shared.task(turn).busy_rows;
 #pragma unroll 1
-  for (int first = 32 * warp; first < round_up<unsigned>(count, 64); first += 32 * warps) {
+  for (int first = 32 * warp; first < busy_rows; first += 32 * warps) {
     copy_rows<C>(p, lanes_query<typename C::T>(p, tile, first, is_prepared), first, count, shared.q[stage]);
     if constexpr (C::kQuantized) {
       const float* factor = p.q_factors + tile.output(p, lanes_row(tile, first));

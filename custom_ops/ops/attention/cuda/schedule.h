@@ -210,7 +210,7 @@ class PrefillSchedule {
     const int64_t prefill_total = p.list_heads[kPrefillList].total;
     const Sizes sizes = share_sizes(p, shared_steps<Tiling>(decode_total), shared_steps<Tiling>(prefill_total));
     prefill_ = {prefill_total, sizes.prefill, cta};
-    if constexpr (kDecodes) decode_ = {decode_total, sizes.decode, p.prefill_line.shares - 1 - cta};
+    if constexpr (kDecodes) decode_ = {decode_total, sizes.decode, int(from_last(p) / p.decode_line.adjacent_heads)};
   }
 
   template <typename Lists>
@@ -218,9 +218,10 @@ class PrefillSchedule {
     for (;;) {
       // Half of the CTAs decode before their first ticket and half after it, which spreads the load on memory.
       if (kDecodes && (cta_ % 2 == 0 || taken_ > 0)) {
-        if (const Piece piece = next_on_line(p, lists, decode_, kDecodeList); piece.tile.count > 0) return piece;
+        const DecodeWork<Tiling> work{int(from_last(p) & (p.decode_line.adjacent_heads - 1))};
+        if (const Piece piece = next_on_line(p, lists, decode_, work, kDecodeList); piece.tile.count > 0) return piece;
       }
-      if (const Piece piece = next_on_line(p, lists, prefill_, kPrefillList); piece.tile.count > 0) return piece;
+      if (const Piece piece = next_on_line(p, lists, prefill_, {}, kPrefillList); piece.tile.count > 0) return piece;
       if (taken_ > 0 && queued_ == 0) return {};
 
       // The first two tickets need no asking, and pair long tiles with short ones.
@@ -240,6 +241,8 @@ class PrefillSchedule {
     int64_t decode, prefill;
   };
 
+  FDOPS_HOST_DEVICE unsigned from_last(const Job& p) const { return p.prefill_line.shares - 1 - cta_; }
+
   // Each share leaves partial sums, and the card takes time to store and merge them all. On a short line that outweighs
   // the steps that more shares would save. This size makes the two together least.
   FDOPS_HOST_DEVICE static int64_t least_share(const Job& p, int64_t steps, int rows) {
@@ -250,35 +253,37 @@ class PrefillSchedule {
   // The two lines are shared out from opposite ends, so larger shares keep decode off the CTAs that prefill.
   FDOPS_HOST_DEVICE Sizes share_sizes(const Job& p, int64_t decode_steps, int64_t prefill_steps) const {
     const int ctas = p.prefill_line.shares;
-    Sizes sizes{p.prefill_line.share_size(decode_steps),
+    const unsigned heads = p.decode_line.adjacent_heads;
+    Sizes sizes{p.decode_line.share_size(decode_steps),
                 larger(p.prefill_line.share_size(prefill_steps), least_share(p, prefill_steps, Tiling::kSize))};
     if (decode_steps == 0) return sizes;
 
-    const int64_t decode_time = decode_steps * Tiling::kDecodeStepQuarters >> 2;
+    const int64_t decode_time = decode_steps * heads * Tiling::kDecodeStepQuarters >> 2;
     if (prefill_steps > 0) {
       // The CTAs that prefill must start together, or each would read from memory the keys that their tiles share.
-      sizes.prefill = larger<int64_t>(sizes.prefill, ceil_div<uint64_t>(decode_time + prefill_steps, ctas - 1));
-      sizes.decode = ceil_div<uint64_t>(decode_steps, ctas - ceil_div<uint64_t>(prefill_steps, sizes.prefill));
+      sizes.prefill = larger<int64_t>(sizes.prefill, ceil_div<uint64_t>(decode_time + prefill_steps, ctas - heads));
+      const unsigned free_ctas = ctas - ceil_div<uint64_t>(prefill_steps, sizes.prefill);
+      sizes.decode = ceil_div<uint64_t>(decode_steps, free_ctas / heads);
     } else if (queued_ == 0) {
-      sizes.decode = larger(sizes.decode, least_share(p, decode_steps, p.usual_decode_rows));
-    } else if (const int free_ctas = ctas - queued_; free_ctas > 0) {
+      sizes.decode = larger(sizes.decode, least_share(p, decode_steps * heads, p.usual_decode_rows));
+    } else if (const int free_ctas = ctas - queued_; free_ctas >= int(heads)) {
       // Either the CTAs with a ticket have a tile more than the others, or those others take their shares too.
       const int64_t longest = p.list_heads[kFirstClass].longest;
       if (decode_time * queued_ <= longest * ctas * free_ctas)
-        sizes.decode = ceil_div<int64_t>(decode_steps, free_ctas);
+        sizes.decode = ceil_div<int64_t>(decode_steps, free_ctas / heads);
     }
     return sizes;
   }
 
   template <typename Lists, typename Work>
-  FDOPS_HOST_DEVICE Piece next_on_line(const Job& p, Lists& lists, Share<Work>& share, int list) const {
-    const Steps<Tiling> steps = share.next(p, Work{}, [&](int64_t position) {
+  FDOPS_HOST_DEVICE Piece next_on_line(const Job& p, Lists& lists, Share<Work>& share, Work work, int list) const {
+    const Steps<Tiling> steps = share.next(p, work, [&](int64_t position) {
       const ListEntry entry = lists.find(p, list, position);
       return Found{entry.sequence(), entry.begin};
     });
     if (steps.empty()) return {};
-    if (share.continues(p, steps)) lists.note_cut(p, list, share.cut(p, Work{}, steps));
-    return share.piece(p, Work{}, steps);
+    if (share.continues(p, steps)) lists.note_cut(p, list, share.cut(p, work, steps));
+    return share.piece(p, work, steps);
   }
 
   template <typename Lists>

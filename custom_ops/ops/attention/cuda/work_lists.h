@@ -49,13 +49,13 @@ struct PrefillTotals {
   int64_t cost = 0;    // of the sequences that prefill
   int tiles = 0;       // theirs
   int longest = 0;     // the cost of one of those
-  int64_t decode = 0;  // the length of the decode line
+  int64_t decode = 0;  // of the sequences that decode
   int decodes = 0;     // with kQueuesDecodes: the tiles on it
   int longest_decode = 0;
 
   template <typename Tiling>
   FDOPS_HOST_DEVICE void add(const Job& p, const Sequence& s) {
-    if (!p.runs_decode) decode += decode_work<Tiling>(p, s);
+    if (!p.runs_decode) decode += decode_work<Tiling>(p, s) * p.decode_line.adjacent_heads;
     if (Tiling::kQueuesDecodes && s.decodes(p)) {
       decodes += p.kv_heads;
       longest_decode = larger(longest_decode, decode_tile_cost<Tiling>(p, s));
@@ -106,11 +106,10 @@ FDOPS_HOST_DEVICE int tiles_on_line(const Job& p, const Staircase<Tiling>& stair
 
 // Tiles [first, end) of a sequence, as an entry of the queue. Where its keys outgrow the L2 cache, the tiles come KV
 // head by KV head. That gives up their order by length, so other tiles must follow.
+template <typename Tiling>
 FDOPS_HOST_DEVICE ListedWork queued_work(const Job& p, const Sequence& s, int first, int end, bool others_follow) {
-  constexpr int64_t kCachedBytes = 24 << 20;  // on an H100
-  const int64_t key_bytes = int64_t{2} * p.kv_heads * p.head_dim * element_bytes(p.cache_dtype);
-  const bool outgrows_cache = (s.length - s.first_key(p)) * key_bytes > kCachedBytes;
-  const bool by_head = outgrows_cache && others_follow && first % p.per_token == 0;
+  const bool needs_reordering = outgrows_l2_cache(p, s) && !comes_by_head<Tiling>(p, s);
+  const bool by_head = needs_reordering && others_follow && first % p.per_token == 0;
   return {int64_t{end - first} * Splits::count(p, s), first, by_head ? (end - first) / p.per_token : 0};
 }
 
@@ -126,12 +125,12 @@ FDOPS_HOST_DEVICE ListedWork prefill_work(const Job& p, const Sequence& s, const
   const int live_rows = p.query_offsets[p.batch];
   const float later_rows = live_rows - s.first_row - s.rows;
   if (later_rows * all.cost > static_cast<float>(live_rows) * all.longest * (kSortedWaves * p.prefill_line.shares)) {
-    return list == kFirstClass ? queued_work(p, s, on_line, stairs.tiles(p), true) : ListedWork{};
+    return list == kFirstClass ? queued_work<Tiling>(p, s, on_line, stairs.tiles(p), true) : ListedWork{};
   }
   const int longest = all.longest >> (list - kFirstClass);
   const int first = larger(stairs.tiles_costing_over(p, longest), on_line);
   const int end = larger(stairs.tiles_costing_over(p, list == kLists - 1 ? 0 : longest / 2), on_line);
-  return queued_work(p, s, first, end, end < stairs.tiles(p));
+  return queued_work<Tiling>(p, s, first, end, end < stairs.tiles(p));
 }
 
 // Whether a batch of decodes alone would end about as soon in whole waves as in equal shares. Memory bounds it, so
