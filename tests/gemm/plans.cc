@@ -40,13 +40,17 @@ GemmShape random_shape() {
 
 void check_memory(const GemmPlan& plan, const GemmShape& shape) {
   const GemmLayout layout = lay_out(plan, shape, kSms);
-  const int stages_bytes = layout.stages * (plan.tile.rows + plan.tile.columns) * kGemmStepK;
+  const GemmKernel kernel = shape.kernel(plan, layout.alternates);
   require(can_run(plan, shape), "no kernel", shape, plan);
-  require(layout.persistent || shape.kernel(plan).can_split(), "no epilogue", shape, plan);
+  require(layout.staged || kernel.can_split(), "no epilogue", shape, plan);
   require(layout.stages >= 3, "too few stages", shape, plan);
   require((layout.shared_bytes + 1024) * layout.ctas_per_sm <= 228 * 1024, "too much shared memory", shape, plan);
-  require(layout.persistent || plan.tile_m() * layout.partial_pitch * 4 <= stages_bytes, "sums do not fit", shape,
-          plan);
+
+  const int warpgroups = plan.tile.warpgroups();
+  const int passed_bytes = plan.splits == 2 ? ceil_div(warpgroups, 2) * plan.tile.area() / warpgroups * 4 : 0;
+  const int epilogue_bytes =
+      layout.staged ? kernel.staging_bytes() + passed_bytes : plan.tile_m() * layout.partial_pitch * 4;
+  require(layout.staging_offset + epilogue_bytes <= layout.control_offset, "sums do not fit", shape, plan);
 }
 
 // Each row must meet every column, with its own group's weight. A row of no group is -1, and must meet none.

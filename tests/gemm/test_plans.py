@@ -46,7 +46,7 @@ class EveryKernelTest(unittest.TestCase):
             Gemm(270, 328, 216, "bfloat16"),
             Gemm(270, 328, 216, "float16", "float16"),
         ):
-            self.check(gemm, tile, [(2, 1, 1), (1, 2, 3)])
+            self.check(gemm, tile, [(2, 1, 1), (1, 1, 2), (1, 2, 3)])
 
     @each(TILES)
     def test_ctas_that_take_tile_after_tile(self, tile):

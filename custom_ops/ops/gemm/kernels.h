@@ -98,7 +98,7 @@ struct GemmKernel {
 
   constexpr int halves() const { return gated ? 2 : 1; }
   constexpr int stage_bytes() const { return (tile.rows + halves() * tile.columns) * kGemmStepK; }
-  // For the output of a persistent CTA, a slab of each warpgroup at a time.
+  // For staged output, a slab of each warpgroup at a time.
   constexpr int staging_bytes() const {
     return tile.warpgroups() * 64 * round_up(tile.columns, 16) * (gated && has_block_scales(format) ? 1 : 2);
   }
@@ -108,16 +108,21 @@ struct GemmKernel {
     return grouped || has_block_scales(format) || tile.columns % 16 != 0;
   }
 
+  // Whether its only warpgroup has two steps in flight, each with sums of its own.
+  constexpr bool pairs_steps() const { return tile.warpgroups() == 1 && promotes(format) && !has_block_scales(format); }
+
   // Small tiles leave registers for a second CTA.
   constexpr int most_ctas_per_sm() const {
     return !grouped && tile.area() <= (has_block_scales(format) ? 128 * 48 : 128 * 64) ? 2 : 1;
   }
 
-  // Whether it has the epilogue of a CTA that takes tile after tile, and that of a CTA with one tile or a share of one.
-  constexpr bool can_persist() const {
-    return grouped || (swapped ? tile.rows >= 128 && tile.columns >= 80 : tile.columns >= 48);
-  }
+  // Whether it has the epilogue that stages the output, and the one that adds up any number of splits.
+  constexpr bool can_stage() const { return grouped || swapped || tile.columns >= 48; }
   constexpr bool can_split() const { return !alternates && (!grouped || tile.columns == 16); }
+  // Whether it can also stage what two splits add up. That code slows a large block-scaled tile's main loop.
+  constexpr bool can_stage_splits() const {
+    return can_split() && !grouped && !(has_block_scales(format) && tile.area() >= 128 * 128);
+  }
 
   // The columns in such a run. A tile starts at a multiple of it.
   constexpr int scale_span() const { return swapped ? 1 : std::gcd(tile.columns, widest_scale_span(format)); }

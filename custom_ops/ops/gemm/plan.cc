@@ -55,9 +55,10 @@ bool is_worth_trying(const GemmPlan& plan, const GemmShape& shape, int sms) {
   if (plan.tile_m() >= 2 * shape.m && !smallest) return false;
   if (shares && (shape.m <= 32 || plan.splits > 2)) return false;
   if (shape.m <= plan.tile_m() * (plan.cluster_m - 1) || shape.n <= plan.tile_n() * (plan.cluster_n - 1)) return false;
+  if (plan.cluster_n == 2 && shape.m < plan.tile_m()) return false;  // TMA is slow to fill the rows that x lacks
   if (!can_run(plan, shape)) return false;
   const GemmLayout layout = lay_out(plan, shape, sms);
-  if (plan.swapped && shape.m > 600 && !layout.persistent && !shape.must_swap) return false;
+  if (plan.swapped && shape.m > 600 && !layout.staged && !shape.must_swap) return false;
   const int64_t ctas = int64_t{layout.clusters} * plan.cluster_size();
   if (!layout.persistent && ctas > sms && plan.ctas_per_sm < shape.kernel(plan).most_ctas_per_sm()) return false;
   const int resident = (plan.splits == 6 ? sms * 3 / 4 : plan.usable_sms(sms)) * plan.ctas_per_sm;
@@ -82,7 +83,9 @@ GemmLayout lay_out(const GemmPlan& plan, const GemmShape& shape, int sms) {
   layout.clusters_m = kernel.grouped ? shape.row_tiles : ceil_div<int64_t>(shape.m, plan.tile_m() * plan.cluster_m);
   layout.clusters_n = ceil_div<int64_t>(shape.n, plan.tile_n() * plan.cluster_n);
   layout.band = kernel.grouped ? 1 : std::min(2048 / (plan.tile_m() * plan.cluster_m), layout.clusters_m);
-  layout.persistent = shape.tma_output && plan.splits == 1 && kernel.can_persist();
+  layout.staged = shape.tma_output && kernel.can_stage() && plan.splits <= (kernel.can_stage_splits() ? 2 : 1);
+  // A tile of 16 tokens has little output to overlap with the next tile, and does better with the memory as stages.
+  layout.persistent = layout.staged && plan.splits == 1 && (kernel.grouped || plan.tile_m() > 16);
   const int64_t units = int64_t{layout.clusters_m} * layout.clusters_n;
   const int resident = std::max(plan.usable_sms(sms) * plan.ctas_per_sm / plan.cluster_size(), 1);
   layout.clusters = std::min<int64_t>(units, layout.persistent ? resident : INT32_MAX);

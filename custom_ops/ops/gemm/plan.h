@@ -60,7 +60,8 @@ struct GemmPrefetch {
 struct GemmLayout {
   int clusters_m, clusters_n;  // to cover the output
   int band;                    // clusters along M that run before the next ones along N
-  bool persistent;             // CTAs take tile after tile, and stage their output; otherwise each has one
+  bool staged;                 // the output leaves from a staging area; otherwise by way of the partial sums
+  bool persistent;             // CTAs take tile after tile; otherwise each has one
   int clusters;                // to launch
   bool alternates;             // as in GemmKernel
   int ctas_per_sm;             // the plan's, or more where that many fit

@@ -1,8 +1,5 @@
-// The two ways in which the Hopper GEMM turns a tile's sums into output.
-//
-// A persistent CTA stages each warp's results in shared memory, from where they leave while it starts on the next tile.
-// Any other CTA writes its sums there, and the CTAs that split a tile's K add them up. main_loop_sm90.cuh says which
-// sums a lane holds.
+// The epilogue of the Hopper GEMM: it scales and rounds a tile's sums, and stages them in shared memory, from where
+// they leave while the CTA starts on its next tile. main_loop_sm90.cuh says which sums a lane holds.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -15,6 +12,7 @@ constexpr int kFirstStagingBarrier = 2;  // of the named ones; kernel_sm90.cuh u
 
 // The width of an output box is also the span of its swizzle.
 constexpr int output_box_width(int width) { return width % 64 == 0 ? 64 : width % 32 == 0 ? 32 : 16; }
+constexpr int kSwappedBoxWidth = 64;  // a warpgroup's rows
 
 // A part of a tile in the output's order, [token, weight row], as boxes for TMA.
 template <int kTokenCount, int kOutputs>
@@ -129,14 +127,14 @@ __device__ __forceinline__ void store_by_lanes(const Arguments& args, const S& s
   }
 }
 
-// A persistent CTA's epilogue. A warp has a staging area of its own, so that it waits for no other. But in a swapped
-// tile its rows would be too short for TMA, so there a warpgroup shares one.
+// A warp has a staging area of its own, so that it waits for no other. But in a swapped tile its rows would be too
+// short for TMA, so there a warpgroup shares one.
 template <typename C, bool kFloat16, bool kHasFactors, bool kSwapped>
 __device__ __forceinline__ void stage_and_store(const Arguments& args, const typename C::Sums& sums,
                                                 typename C::Shared& shared, uint8_t* memory, int warp, int warp_row) {
-  constexpr int kWarps = kSwapped && !C::kGrouped ? 4 : 1;  // that share a staging area
+  constexpr int kWarps = kSwapped && !C::kGrouped ? kSwappedBoxWidth / 16 : 1;  // that share a staging area
   // A load of factors waits for the stores before it. So where there are registers for it, all is rounded first.
-  constexpr bool kRoundsFirst = kHasFactors && !C::kAlternates && C::kCtasPerSm == 1;
+  constexpr bool kRoundsFirst = kHasFactors && !C::kAlternates && (C::kCtasPerSm == 1 || C::kConsumers == 128);
   constexpr int kPatches = ceil_div(C::kColumns, 16);
   const int rank = warp % kWarps;
   const Staging<kSwapped ? C::kColumns : 16, kSwapped ? 16 * kWarps : C::kColumns> staging{
@@ -180,9 +178,9 @@ __device__ __forceinline__ void store_either_way(const Arguments& args, const ty
                                                  typename C::Shared& shared, uint8_t* memory, int warp, int warp_row) {
   const auto store = [&](auto to_float16, auto has_factors) {
     constexpr bool kFloat16 = decltype(to_float16)::value, kHasFactors = decltype(has_factors)::value;
-    if (C::kPersistsSwapped && C::is_swapped(args.schedule)) {
+    if (C::kStagesSwapped && C::is_swapped(args.schedule)) {
       stage_and_store<C, kFloat16, kHasFactors, true>(args, sums, shared, memory, warp, warp_row);
-    } else if constexpr (C::kPersistsPlain) {
+    } else if constexpr (C::kStagesPlain) {
       stage_and_store<C, kFloat16, kHasFactors, false>(args, sums, shared, memory, warp, warp_row);
     }
   };
@@ -194,135 +192,6 @@ __device__ __forceinline__ void store_either_way(const Arguments& args, const ty
   } else {
     to_float16 ? store(kYes, kNo) : store(kNo, kNo);
   }
-}
-
-// Writes a warp's 16 rows into the CTA's partial sums, which are float32 [token, weight row] whichever way the tile
-// lies.
-//
-// With kFlips, the two weight rows of each pair change places. A store of two floats ties the first to an even
-// register, where wgmma's first is too. Promotion would then add registers of the same bank, at half the speed.
-template <bool kFlips, int kCount>
-__device__ __forceinline__ void write_partials(const float (&sums)[kCount], bool swapped, float* partials, int pitch,
-                                               int first_row) {
-  const int lane = threadIdx.x % 32;
-  const int row = first_row + lane / 4;
-  const int column = lane % 4 * 2;
-  if (swapped) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      partials[(column + i / 4 * 8 + i % 2) * pitch + (row ^ kFlips) + i / 2 % 2 * 8] = sums[i];
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      float* to = partials + (row + i / 2 % 2 * 8) * pitch + column + i / 4 * 8;
-      *reinterpret_cast<float2*>(to) = {sums[i + kFlips], sums[i + !kFlips]};
-    }
-  }
-}
-
-// A cluster barrier that publishes shared memory alone. The plain one also waits for a fence on global memory.
-__device__ __forceinline__ void publish_to_cluster() {
-#if CUDART_VERSION >= 12080
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  cute::cluster_arrive_relaxed();
-#else
-  cute::cluster_arrive();
-#endif
-  cute::cluster_wait();
-}
-
-__device__ __forceinline__ float4 load_from_rank(const float* shared, int rank) {
-  float4 quad;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
-               : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(shared), rank))
-               : "memory");
-  return quad;
-}
-
-template <bool kGrouped>
-__device__ __forceinline__ void store_quad(const Arguments& args, int m, int n, float4 quad) {
-  const GemmProblem& problem = args.problem;
-  const int64_t index = kGrouped ? args.grouped_out.index(m, n) : m * problem.n + n;
-  const bool to_float16 = problem.out_dtype == FDOPS_FLOAT16;
-  if (!args.schedule.quads_aligned) {
-#pragma unroll 1
-    for (int i = 0; i < 4 && n + i < problem.n; ++i) {
-      store_output(problem, index + i, quad.x);
-      quad = {quad.y, quad.z, quad.w, 0};
-    }
-  } else if (problem.out_dtype == FDOPS_FLOAT32) {
-    static_cast<float4*>(problem.out)[index >> 2] = quad;
-  } else {
-    static_cast<uint2*>(problem.out)[index >> 2] = {round_pair(to_float16, quad.x, quad.y),
-                                                    round_pair(to_float16, quad.z, quad.w)};
-  }
-}
-
-// The CTAs that split a tile's K each take some of its tokens and add up their partial sums in the order of K.
-// A thread keeps to four weight rows. It has eight loads in flight: kBatch tokens from 8 / kBatch CTAs.
-template <typename C, int kBatch>
-__device__ __forceinline__ void reduce_and_store(const Arguments& args, const Place& place, const float* partials,
-                                                 const Factors& factors, const Tile tile) {
-  const Schedule& s = args.schedule;
-  const int offset = int(threadIdx.x) / s.quads;
-  const int stride = C::kConsumers / s.quads;
-  const int n = 4 * (threadIdx.x - offset * s.quads.value);
-  const int begin = place.split * s.tokens_per_split;
-  const int end = min(begin + s.tokens_per_split, min(s.tiles.m.tile, tile.end_m - tile.m));
-  const int first_rank = blockIdx.y & (place.sharers - 1);
-  const float4 scale = *reinterpret_cast<const float4*>(factors.weight_scale + n);
-  const float4 bias = *reinterpret_cast<const float4*>(factors.bias + n);
-  publish_to_cluster();
-  if (offset >= stride || tile.n + n >= args.problem.n) return;
-
-  for (int first = begin + offset; first < end; first += kBatch * stride) {
-    float4 sums[kBatch] = {};
-    for (int first_split = 0; first_split < s.splits; first_split += 8 / kBatch) {
-      float4 parts[8] = {};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int m = first + i % kBatch * stride;
-        const int split = first_split + i / kBatch;
-        if (m < end && split < s.splits) {
-          parts[i] = load_from_rank(partials + m * s.partial_pitch + n, first_rank + split * place.sharers);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float4& sum = sums[i % kBatch];
-        const float4 part = C::kPromotes ? float4{parts[i].y, parts[i].x, parts[i].w, parts[i].z} : parts[i];
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int m = first + i * stride;
-      if (m >= end) break;
-      const float x_scale = factors.x_scale[m];
-      store_quad<C::kGrouped>(
-          args, tile.m + m, tile.n + n,
-          {scale_and_add(sums[i].x, x_scale, scale.x, bias.x), scale_and_add(sums[i].y, x_scale, scale.y, bias.y),
-           scale_and_add(sums[i].z, x_scale, scale.z, bias.z), scale_and_add(sums[i].w, x_scale, scale.w, bias.w)});
-    }
-  }
-}
-
-// The epilogue of a CTA that has one tile, or one range of its K. The sums take the stages' memory.
-template <typename C>
-__device__ __forceinline__ void add_up_and_store(const Arguments& args, const Place& place,
-                                                 const typename C::Sums& sums, typename C::Shared& shared,
-                                                 uint8_t* memory, int warp_row) {
-  const Schedule& s = args.schedule;
-  auto* partials = reinterpret_cast<float*>(memory);
-#pragma unroll
-  for (int slab = 0; slab < C::kSlabs; ++slab) {
-    write_partials<C::kPromotes>(sums[slab], C::is_swapped(s), partials, s.partial_pitch, warp_row + 64 * slab);
-  }
-  constexpr int kBatch = C::kColumns <= 32 ? 1 : C::kColumns <= 48 ? 2 : 4;
-  const Factors factors(shared.factors, s.tiles.m.tile, s.tiles.n.tile);
-  reduce_and_store<C, kBatch>(args, place, partials, factors, shared.tile);
 }
 
 }  // namespace fdops::cuda::gemm90

@@ -20,7 +20,7 @@ CUtensorMap operand_map(const Matrix& matrix, int64_t rows, int64_t row_bytes, i
 
 // Its boxes are those of Staging.
 CUtensorMap output_map(const GemmProblem& problem, const GemmPlan& plan) {
-  const cuuint32_t columns = plan.swapped ? 64 : output_box_width(plan.tile.columns);
+  const cuuint32_t columns = plan.swapped ? kSwappedBoxWidth : output_box_width(plan.tile.columns);
   const cuuint32_t tokens = plan.swapped ? plan.tile.columns : 16;
   const auto swizzle = columns == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                        : columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
@@ -44,7 +44,7 @@ Schedule make_schedule(const GemmProblem& problem, const RowTiles& row_tiles, co
   s.partial_pitch = layout.partial_pitch;
   s.tokens_per_split = ceil_div(std::min<int>(problem.m, plan.tile_m()), plan.splits);
   s.swapped = plan.swapped;
-  s.persistent = layout.persistent;
+  s.staged = layout.staged;
   s.quads_aligned = problem.n % 4 == 0 && is_aligned(problem.out, 4 * element_bytes(problem.out_dtype));
   s.ready_early = row_tiles.ready_early;
   s.x_rows = row_tiles.x_rows;
@@ -82,7 +82,7 @@ void gemm_sm90(const GemmProblem& problem, const RowTiles& row_tiles, OutputGaps
     feed.bytes = halves * box_rows * sharers * kGemmStepK;
     feed.slice_rows = sharers > 1 ? box_rows : 0;
   }
-  if (layout.persistent && !kernel.grouped) args.out = output_map(problem, plan);
+  if (layout.staged && !kernel.grouped) args.out = output_map(problem, plan);
 
   const dim3 cluster(1, plan.cluster_size());
   const dim3 grid(layout.clusters, cluster.y);

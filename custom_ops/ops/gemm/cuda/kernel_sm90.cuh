@@ -14,6 +14,7 @@
 #include "ops/gemm/cuda/gated_sm90.cuh"
 #include "ops/gemm/cuda/main_loop_sm90.cuh"
 #include "ops/gemm/cuda/producers_sm90.cuh"
+#include "ops/gemm/cuda/splits_sm90.cuh"
 
 namespace fdops::cuda::gemm90 {
 
@@ -35,10 +36,13 @@ __device__ __forceinline__ void consume(const Arguments& args, const Place& plac
     // After a CTA's only tile, the stages are free once all warpgroups have left them.
     if (s.staging_offset == 0) cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);
     if constexpr (C::kSplits) {
-      if (!(C::kPersistsPlain || C::kPersistsSwapped) || !s.persistent) {
+      if (!(C::kStagesPlain || C::kStagesSwapped) || !s.staged) {
         add_up_and_store<C>(args, place, sums, shared, memory, warp_row);
         break;
       }
+    }
+    if constexpr (C::kStagesSplits) {
+      if (s.splits == 2 && !add_other_split<C>(sums, place, memory, warp)) break;
     }
     if constexpr (C::kGated) {
       gate_and_store<C>(args, sums, shared.tile, memory, warp, warp_row);
@@ -156,7 +160,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) gemm_kernel(const 
   } else {
     if constexpr (C::kRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (producer >= 2) {
-      if (!C::kGrouped && s.persistent) cute::prefetch_tma_descriptor(&args.out);
+      if (!C::kGrouped && s.staged) cute::prefetch_tma_descriptor(&args.out);
       load_scales_and_bias<C>(args, place, tile, units, shared);
     } else if (C::kGrouped && producer == 1 && s.x_rows) {
       gather_x<C>(args, place, tile, units, memory, shared);

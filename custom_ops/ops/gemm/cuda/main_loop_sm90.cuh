@@ -132,6 +132,29 @@ __device__ __forceinline__ void multiply_tile(typename C::Sums& sums, const Sche
     }
   };
 
+  // A lone warpgroup has no other to keep the tensor cores busy, so it adds one step's sums while the next runs. ptxas
+  // would serialise the wgmmas if one were still in flight at the end of the loop's body.
+  const auto multiply_two_steps = [&] {
+    float partials[2][C::kColumns / 2];
+    int stages[2];
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      stages[turn] = cursor.stage;
+      if (!landed) shared.full[cursor.stage].wait(cursor.phase);
+      multiply_part<C>(partials[turn], false, stage_rows, stage_columns);
+      cursor.advance(s.stages);
+      look_ahead();
+    }
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      turn == 0 ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
+      pin_registers(partials[turn]);
+      release(shared.empty[stages[turn]], place);
+#pragma unroll
+      for (int i = 0; i < C::kColumns / 2; ++i) sums[0][i] += partials[turn][i];
+    }
+  };
+
   // The tensor cores wait for every instruction between two steps, so a batch is unrolled.
   if constexpr (C::kBlockScales) {
 #pragma unroll 1
@@ -147,8 +170,13 @@ __device__ __forceinline__ void multiply_tile(typename C::Sums& sums, const Sche
       batch.advance(kGemmScaleBatches);
     }
   } else {
+    int step = 0;
+    if constexpr (C::kPairsSteps) {
 #pragma unroll 1
-    for (int step = 0; step < place.steps; ++step) multiply_step(step, nullptr);
+      for (; step + 1 < place.steps; step += 2) multiply_two_steps();
+    }
+#pragma unroll 1
+    for (; step < place.steps; ++step) multiply_step(step, nullptr);
   }
   if constexpr (!C::kPromotes) {
     meanwhile();

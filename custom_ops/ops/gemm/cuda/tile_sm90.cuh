@@ -28,7 +28,7 @@ struct Schedule {
   int early_steps;  // before its last load, at which a CTA lets the next kernel start
   GemmPrefetch prefetch;
   int partial_pitch, tokens_per_split;
-  bool swapped, persistent;
+  bool swapped, staged;
   bool quads_aligned;  // four outputs from any multiple of four on are in one row and can be stored at once
   bool ready_early;    // this and the next as in RowTiles
   const int* x_rows;
@@ -55,9 +55,10 @@ struct Config {
   static constexpr bool kAlternates = kInTurns;
   static constexpr bool kGated = kIsGated;
   static constexpr bool kEitherWay = !kernel().is_compiled_for_orientation();
-  static constexpr bool kPersistsPlain = !kSwapped && kernel(false).can_persist();
-  static constexpr bool kPersistsSwapped = (kSwapped || kEitherWay) && kernel(true).can_persist();
+  static constexpr bool kStagesPlain = !kSwapped && kernel(false).can_stage();
+  static constexpr bool kStagesSwapped = (kSwapped || kEitherWay) && kernel(true).can_stage();
   static constexpr bool kSplits = kernel().can_split();
+  static constexpr bool kStagesSplits = kernel().can_stage_splits();
 
   static constexpr int kHalves = kernel().halves();
   static constexpr int kRows = kernel().tile.rows;
@@ -69,8 +70,6 @@ struct Config {
   static constexpr int kTileThreads = kAlternates ? 128 : kConsumers;
   static constexpr int kSlabs = kHalves * kRows * 2 / kTileThreads;  // of 64 rows, for each warpgroup
   static constexpr int kStageBytes = kernel().stage_bytes();
-  // Consumers that need more than an even share of the registers take them from the producers.
-  static constexpr int kRegisters = kConsumers == 3 * 128 ? 152 : kRows * kColumns >= 128 * 128 ? 232 : 0;
 
   // A part is the bytes of K that wgmma sums before they are promoted: added to float32 registers, times their block
   // scales if they have any.
@@ -81,6 +80,13 @@ struct Config {
   static constexpr int kScaleSpan = kernel().scale_span();
   static constexpr int kColumnScales = kernel().column_scales();
   static constexpr int kScalePitch = kernel().scale_pitch();
+  static constexpr bool kPairsSteps = kernel().pairs_steps();
+
+  // Consumers that need more than an even share of the registers take them from the producers.
+  static constexpr int kRegisters = kConsumers == 3 * 128           ? 152
+                                    : kRows * kColumns >= 128 * 128 ? 232
+                                    : kPairsSteps && kColumns >= 64 ? 216
+                                                                    : 0;
 
   using Fp8 = std::conditional_t<kFormat == GemmFormat::kE5m2, cute::float_e5m2_t, cute::float_e4m3_t>;
   using Half = std::conditional_t<kFormat == GemmFormat::kFloat16, cute::half_t, cute::bfloat16_t>;
@@ -89,8 +95,8 @@ struct Config {
   using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, MmaShape>());
   using Sums = float[kSlabs][kColumns / 2];
 
-  // Shared memory holds the stages (the tile's rows, then its columns, 128 bytes of K each), the staging area of a
-  // persistent CTA's output, and this.
+  // Shared memory holds the stages (the tile's rows, then its columns, 128 bytes of K each), the staging area of the
+  // output, and this.
   struct Shared {
     Barrier full[kGemmMaxStages], empty[kGemmMaxStages];
     Barrier scales_full[kGemmScaleBatches], scales_empty[kGemmScaleBatches];
