@@ -19,6 +19,7 @@ GEMMS = {f"tuned_{m}": (m, 272, 400) for m in (1, 9, 17, 33, 65, 129, 300)} | {
     "tuned_deep": (3, 128, 4224),
     "tuned_wide": (513, 4112, 144),
     "tuned_swapped": (200, 8192, 512),
+    "tuned_two_splits": (100, 2048, 4096),
     "portable_few_rows": (3, 17, 33),
     "portable_many_rows": (131, 70, 200),
     "no_k": (2, 3, 0),
