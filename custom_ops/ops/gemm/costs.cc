@@ -32,27 +32,33 @@ class Estimate {
     return shape_.m <= kGemmFewTokens ? with_few_tokens : with_many;
   }
 
+  // In a model's layer, a small weight is in L2 and the CTAs have started by the time that the previous kernel ends.
+  // That leaves the steps, which are slow with block scales, so many splits pay. Directly behind another GEMM, such a
+  // plan can take half as long again as the best.
+  bool only_steps_remain() const {
+    return shape_.m <= 16 && weight_megabytes_ < 12 && has_block_scales(kernel_.format);
+  }
+
   // CTAs start while the previous kernel still runs, if it leaves them room.
   double start() const {
     const double sharing = plan_.cluster_n == 2   ? few_or_many(0.358, 0.135)
                            : plan_.cluster_m == 2 ? few_or_many(0.321, 0.101)
                                                   : 0;
-    if (paired_) return sharing + (tiles_ > sms_ ? few_or_many(0.319, 0.438) : 0);
+    if (paired_) return sharing + (tiles_ > sms_ && !only_steps_remain() ? few_or_many(0.319, 0.438) : 0);
     return sharing + (2 * tiles_ <= sms_ ? few_or_many(0.324, 0.122) : few_or_many(0.437, 0.476));
   }
 
   double main_loop() const {
-    // In a model's layer, a small weight is in L2 by the time that the previous kernel ends. That leaves the steps,
-    // which are slow with block scales. Directly behind another GEMM, the plans that this favours take up to half
-    // as long again.
-    const bool prefetched = shape_.m <= 16 && weight_megabytes_ < 12;
-    if (prefetched && has_block_scales(kernel_.format)) return 0.15 * area_ * rounds_ * steps_;
+    if (only_steps_remain()) return 0.15 * area_ * rounds_ * steps_;
 
     const double rows_loaded = tokens_ / plan_.cluster_n + double(plan_.tile_n()) / plan_.cluster_m;
     const double l2_megabytes = 1e-6 * kGemmStepK * steps_ * tiles_ * rows_loaded;
     const double l2 = 0.0547 * l2_megabytes + 0.0831 * (x_megabytes_ + weight_megabytes_);
     const double steps_and_memory = soft_maximum({steps_ * step(), memory()}, few_or_many(3.11, 4.42));
-    const double loop = soft_maximum({steps_and_memory, l2}, 20) + rereads();
+    // A swapped tile of three warpgroups loses time where the weights stream from memory, wave after wave.
+    const bool streams = plan_.swapped && plan_.tile.warpgroups() == 3 && !one_wave_;
+    const double streaming = streams ? 0.015 * weight_megabytes_ : 0;
+    const double loop = soft_maximum({steps_and_memory, l2}, 20) + rereads() + streaming;
 
     // The largest calls run at the card's power limit. There it pays to fill the last wave, and to load less from L2.
     const double products = 1e-9 * shape_.m * shape_.n * shape_.k;
