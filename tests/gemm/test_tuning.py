@@ -181,10 +181,11 @@ class BuiltInChoiceTest(WithFile):
             self.assertEqual([plan_in_use(*shape) for shape in shapes], [entry.plan for entry in entries])
             gemm_tuning.use([])
 
-    def test_few_tokens_keep_about_half_the_sms_reading_or_more(self):
-        for n, k in [(1280, 8192), (4096, 4096), (4096, 14336), (28672, 4096)]:
+    def test_few_tokens_keep_most_sms_reading(self):
+        # 4096x4096 is faster on 64 SMs than split over 128.
+        for n, k, least in [(1280, 8192, SMS / 2), (4096, 4096, 64), (4096, 14336, SMS / 2), (28672, 4096, SMS / 2)]:
             plan = plan_in_use(1, n, k)
-            self.assertGreaterEqual(n / plan.tile_n * plan.splits, 0.45 * SMS, f"{plan} for {n}x{k}")
+            self.assertGreaterEqual(n / plan.tile_n * plan.splits, least, f"{plan} for {n}x{k}")
 
 
 class CommandTest(WithFile):
